@@ -1,0 +1,1 @@
+"""Clients, the wire format, limits, batching and publishers."""

@@ -1,0 +1,1 @@
+"""Declarations, errors and protocols: the vocabulary of every other layer."""

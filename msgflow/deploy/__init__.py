@@ -1,0 +1,1 @@
+"""From declarations to one resource plan, and from the plan to AWS."""

@@ -1,0 +1,1 @@
+"""What an operator does: dead letters, held messages, status, replay."""

@@ -1,0 +1,1 @@
+"""DynamoDB, SQL and in-memory record stores behind one protocol."""

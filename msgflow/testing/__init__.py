@@ -1,0 +1,1 @@
+"""Test an app on this machine."""

@@ -1,0 +1,1 @@
+"""Receive, run in lanes, renew, settle, stop."""
