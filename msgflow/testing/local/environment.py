@@ -1,0 +1,75 @@
+"""Pointing AWS SDKs at a local AWS, and at nothing else."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import boto3
+import botocore.session
+from botocore.config import Config
+
+from msgflow.testing.local.world import REGION
+
+CREDENTIAL = "testing"
+OVERRIDING = (
+    "AWS_PROFILE",
+    "AWS_DEFAULT_PROFILE",
+    "AWS_SESSION_TOKEN",
+    "AWS_SECURITY_TOKEN",
+    "AWS_CREDENTIAL_EXPIRATION",
+    "AWS_ENDPOINT_URL_",
+    "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS",
+    "AWS_USE_FIPS_ENDPOINT",
+    "AWS_USE_DUALSTACK_ENDPOINT",
+)
+_session_lock = threading.Lock()
+
+
+def variables(url: str) -> dict[str, str]:
+    return {
+        "AWS_ACCESS_KEY_ID": CREDENTIAL,
+        "AWS_SECRET_ACCESS_KEY": CREDENTIAL,
+        "AWS_DEFAULT_REGION": REGION,
+        "AWS_REGION": REGION,
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ENDPOINT_URL": url,
+    }
+
+
+@contextmanager
+def activated(url: str) -> Iterator[None]:
+    # ~/.aws/config can tell the SDK to ignore AWS_ENDPOINT_URL, and a proxy would carry the requests elsewhere.
+    wanted = variables(url) | {"AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull}
+    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    wanted["no_proxy"] = direct if direct == "*" else ",".join(filter(None, [direct, "127.0.0.1"]))
+    names = {*wanted, *(name for name in os.environ if name.startswith(OVERRIDING))}
+    saved = {name: os.environ.pop(name) for name in names if name in os.environ}
+    session, boto3.DEFAULT_SESSION = boto3.DEFAULT_SESSION, None
+    os.environ.update(wanted)
+    try:
+        yield
+    finally:
+        boto3.DEFAULT_SESSION = session
+        for name in wanted:
+            os.environ.pop(name, None)
+        os.environ.update(saved)
+
+
+def new_client(service: str, url: str) -> Any:
+    config = Config(proxies={}, max_pool_connections=64, use_fips_endpoint=False, use_dualstack_endpoint=False)
+    with _session_lock:
+        return _session().client(service, endpoint_url=url, config=config)
+
+
+@functools.cache
+def _session() -> Any:
+    """Shared, because a session takes long to load the service models. It reads no profile and no file."""
+    unset, empty = (None, None, None, None), (None, None, os.devnull, None)
+    core = botocore.session.Session({"profile": unset, "config_file": empty, "credentials_file": empty})
+    core.set_config_variable("defaults_mode", "legacy")  # "auto" asks the instance metadata service.
+    return boto3.Session(CREDENTIAL, CREDENTIAL, region_name=REGION, botocore_session=core)

@@ -1,0 +1,70 @@
+"""Sends each request to the corrected service, or else to moto's own app."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections import Counter
+from functools import partial
+from typing import Any
+
+from moto.core.request import Request
+from moto.core.responses import BaseResponse
+from moto.dynamodb.models import dynamodb_backends
+from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
+from moto.sns.models import sns_backends
+from moto.sqs.models import sqs_backends
+from werkzeug.wrappers import Response
+
+from msgflow.testing.local import dynamodb, sns, sqs
+from msgflow.testing.local.world import ACCOUNT, Json, World
+
+SIGNED_FOR = re.compile(r"/([\w-]+)/aws4_request")
+CORRECTED: dict[str, Any] = {"sqs": sqs.Api, "sns": sns.Api, "dynamodb": dynamodb.Api}
+MOTO = DomainDispatcherApplication(create_backend_app)
+
+
+class ServedRequest(Request):
+    from_wsgi_server = True
+    max_form_memory_size = None
+
+
+class Router:
+    def __init__(self, world: World, calls: Counter[str]) -> None:
+        self._world, self._calls = world, calls
+        with world.entered():
+            services: list[tuple[Any, Any]] = [(sqs_backends, sqs), (sns_backends, sns), (dynamodb_backends, dynamodb)]
+            for backends, corrections in services:
+                backends[ACCOUNT].backend = partial(corrections.Backend, world)
+
+    def __call__(self, environ: Json) -> Response:
+        environ["HTTP_X_MOTO_ACCOUNT_ID"] = ACCOUNT
+        with self._world.entered():
+            if self._world.closed:
+                return Response("This local AWS is closed.", 503)
+            try:
+                return self._serve(environ)
+            except NotImplementedError as error:
+                return Response(str(error), 501)
+            except Exception as error:
+                logging.getLogger(__name__).exception("Local AWS failed to serve a request")
+                return Response(repr(error), 500)
+            finally:
+                self._world.announce()
+
+    def _serve(self, environ: Json) -> Response:
+        signed = SIGNED_FOR.search(environ.get("HTTP_AUTHORIZATION", ""))
+        service = signed[1] if signed else "s3"
+        if service in CORRECTED and not environ.get("HTTP_X_AMZ_TARGET", "").startswith("DynamoDBStreams"):
+            request, api = ServedRequest(environ), CORRECTED[service]()
+            action = api._get_action_from_request(request) or ""
+            api._get_action = lambda: action  # moto would work it out five more times.
+            self._calls[f"{service}:{action}"] += 1
+            status, headers, body = api._dispatch(request)
+            return Response(body, status, headers)
+        action = BaseResponse("cloudwatch" if service == "monitoring" else service)._get_action_from_request(
+            ServedRequest(environ.copy())
+        )
+        self._calls[f"{service}:{action or environ['REQUEST_METHOD']}"] += 1
+        environ["wsgi.input"].seek(0)
+        return Response.from_app(MOTO, environ, buffered=True)

@@ -1,0 +1,105 @@
+"""SQS's API on the corrected queue. Whatever is not about messages stays moto's."""
+
+from __future__ import annotations
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+from moto.core.responses import ActionResult, EmptyResult
+from moto.sqs.models import SQSBackend
+from moto.sqs.responses import SQSResponse
+
+from msgflow.testing.local import rules
+from msgflow.testing.local.queue import Queue
+from msgflow.testing.local.rules import require
+from msgflow.testing.local.world import Json, World
+
+
+class Backend(SQSBackend):
+    def __init__(self, world: World, region_name: str, account_id: str) -> None:
+        super().__init__(region_name, account_id)
+        self.world = world
+
+    def create_queue(self, name: str, tags: dict[str, str] | None = None, **kwargs: Any) -> Any:
+        kwargs.pop("region", None)
+        if name not in self.queues:
+            self.queues[name] = Queue(self.world, name, self.region_name, self.account_id, **kwargs)
+        return super().create_queue(name, tags, **kwargs)
+
+    def get_queue(self, queue_name: str) -> Queue:
+        queue = super().get_queue(queue_name)
+        assert isinstance(queue, Queue)
+        return queue
+
+    def delete_queue(self, queue_name: str) -> None:
+        for source in self.list_dead_letter_source_queues(queue_name):
+            source.dead_letter_queue = None
+        super().delete_queue(queue_name)
+
+    def purge_queue(self, queue_name: str) -> None:
+        self.get_queue(queue_name).purge()
+
+    def send_message(self, queue_name: str, message_body: str, *_: Any, **options: Any) -> Any:
+        """The way in for moto's other services, such as S3 notifications."""
+        ids = {"MessageGroupId": options.get("group_id"), "MessageDeduplicationId": options.get("deduplication_id")}
+        return self.get_queue(queue_name).send({"MessageBody": message_body, **ids})
+
+
+class Api(SQSResponse):
+    @property
+    def _queue(self) -> Queue:
+        queue = self.sqs_backend.get_queue(self._get_queue_name())
+        assert isinstance(queue, Queue)
+        return queue
+
+    def send_message(self) -> ActionResult:
+        return ActionResult(self._queue.send(self.params))
+
+    def send_message_batch(self) -> ActionResult:
+        entries = self._get_param("Entries", [])
+        size = sum(rules.size_of(e.get("MessageBody", ""), e.get("MessageAttributes") or {}) for e in entries)
+        return ActionResult(rules.run_batch(entries, self._queue.send, size=size, limit=rules.MAX_BYTES))
+
+    def receive_message(self) -> ActionResult:
+        queue = self._queue
+        count = self._get_param("MaxNumberOfMessages", 1)
+        wait = self._get_param("WaitTimeSeconds", queue.receive_message_wait_time_seconds)
+        visibility = self._get_param("VisibilityTimeout", queue.visibility_timeout)
+        require(1 <= count <= 10, "MaxNumberOfMessages must be between 1 and 10.")
+        require(0 <= wait <= 20, "WaitTimeSeconds must be between 0 and 20.")
+        require(0 <= visibility <= rules.MAX_HIDDEN_SECONDS, "VisibilityTimeout must be between 0 and 43200.")
+        messages = queue.receive(count, visibility)
+        if wait and not messages:
+            messages = queue.world.poll(lambda: queue.receive(count, visibility), queue.next_timer, wait)
+        return ActionResult({"Messages": [self._as_asked(m.describe()) for m in messages]} if messages else {})
+
+    def delete_message_batch(self) -> ActionResult:
+        queue, entries = self._queue, self._get_param("Entries", [])
+        return ActionResult(rules.run_batch(entries, lambda entry: queue.delete_message(entry["ReceiptHandle"])))
+
+    def change_message_visibility(self) -> ActionResult:
+        self._queue.change_visibility(self.params["ReceiptHandle"], self.params["VisibilityTimeout"])
+        return EmptyResult()
+
+    def change_message_visibility_batch(self) -> ActionResult:
+        queue = self._queue
+
+        def change(entry: Json) -> None:
+            require("VisibilityTimeout" in entry, "The entry must contain VisibilityTimeout.", "MissingParameter")
+            queue.change_visibility(entry["ReceiptHandle"], entry["VisibilityTimeout"])
+
+        return ActionResult(rules.run_batch(self._get_param("Entries", []), change))
+
+    def _as_asked(self, message: Json) -> Json:
+        asked = {
+            "Attributes": self._get_param("AttributeNames", []) + self._get_param("MessageSystemAttributeNames", []),
+            "MessageAttributes": self._get_param("MessageAttributeNames", []),
+        }
+        for part, names in asked.items():
+            patterns = ["*" if name in ("All", ".*") else name for name in names]
+            present = message.pop(part, {})
+            if kept := {name: v for name, v in present.items() if any(fnmatchcase(name, p) for p in patterns)}:
+                message[part] = kept
+            if part == "MessageAttributes" and kept != present:
+                del message["MD5OfMessageAttributes"]
+        return message

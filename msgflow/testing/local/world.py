@@ -1,0 +1,109 @@
+"""One local AWS's private share of moto's global state, its clock and its lock."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from moto.core.base_backend import BackendDict, backend_lock
+from moto.core.model_instances import model_data
+from moto.s3.models import s3_backends
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+# Not moto's default account, which belongs to the user's own `mock_aws`.
+ACCOUNT = "111122223333"
+REGION = "us-east-1"
+
+
+class World:
+    """moto keeps its state in module globals, and `mock_aws` resets them all.
+
+    So a world's state is in those globals only while one of its requests runs, under the lock that a reset takes too.
+    """
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition(backend_lock)
+        self.changes = 0
+        self.interruptions = 0
+        self.skipped = 0.0
+        self.closed = False
+        self._accounts: dict[Any, Any] = {}
+        self._buckets: dict[str, tuple[str, str]] = {}
+        self._tracked: dict[Any, int] = {}
+
+    def now(self) -> float:
+        return time.time() + self.skipped
+
+    def announce(self) -> None:
+        """Wake whatever waits for a change. The caller holds the lock."""
+        self.changes += 1
+        self.changed.notify_all()
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        with self.changed:
+            self._mount()
+            try:
+                yield
+            finally:
+                self._unmount()
+
+    def poll(self, take: Callable[[], list[T]], next_due: Callable[[], float], seconds: float) -> list[T]:
+        """From inside `entered`: wait, without the lock, until `take` returns something."""
+        deadline, interruptions = time.monotonic() + seconds, self.interruptions
+        self.announce()
+        self._unmount()
+        try:
+            while not self.closed and interruptions == self.interruptions:
+                taken, remaining = take(), deadline - time.monotonic()
+                if taken or remaining <= 0:
+                    return taken
+                self.changed.wait(min(remaining, next_due() - self.now()))
+            return []
+        finally:
+            self._mount()
+
+    def erase(self) -> None:
+        with self.changed:
+            for regions in self._accounts.values():
+                if regions.service_name == "s3":
+                    _close_files(regions)
+                # moto caches these objects for good, so empty them.
+                regions.clear()
+                regions.backend = None
+            self._accounts.clear()
+
+    def _mount(self) -> None:
+        for service, regions in self._accounts.items():
+            service[ACCOUNT] = regions
+        s3_backends.bucket_accounts, self._buckets = self._buckets, s3_backends.bucket_accounts
+        self._tracked = {model: len(model.instances_tracked) for model in _models()}
+
+    def _unmount(self) -> None:
+        for service in {*self._accounts, *BackendDict._instances}:  # type: ignore[misc]
+            if ACCOUNT in service:
+                self._accounts[service] = service.pop(ACCOUNT)
+        s3_backends.bucket_accounts, self._buckets = self._buckets, s3_backends.bucket_accounts
+        # moto lists every model object ever made, which would keep each version of each item alive.
+        for model in _models():
+            del model.instances_tracked[self._tracked.get(model, 0) :]
+
+
+def _models() -> list[Any]:
+    return [model for models in list(model_data.values()) for model in list(models.values())]
+
+
+def _close_files(regions: Any) -> None:
+    for backend in regions.values():
+        for bucket in backend.buckets.values():
+            for _, versions in bucket.keys.iterlists():
+                for version in versions:
+                    if hasattr(version, "dispose"):
+                        version.dispose()
+            for upload in bucket.multiparts.values():
+                upload.dispose()
