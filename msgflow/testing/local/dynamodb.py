@@ -1,9 +1,10 @@
-"""DynamoDB transactions that cost what they touch, with AWS's size limit and request tokens."""
+"""DynamoDB queries and transactions that cost what they touch, with AWS's size limit and request tokens."""
 
 from __future__ import annotations
 
 import copy
 import hashlib
+from collections import defaultdict
 from typing import Any
 
 from moto.core.responses import ActionResult
@@ -24,6 +25,18 @@ class Backend(DynamoDBBackend):
         super().__init__(region_name, account_id)
         self.world = world
         self.tokens = Window(TOKEN_SECONDS)
+
+    def query(self, table_name: str, hash_key_dict: Json | None, *args: Any, **options: Any) -> Any:
+        table = self.get_table(table_name)
+        everything = table.items
+        if hash_key_dict and not options.get("index_name"):
+            # moto sorts the whole table to find one partition, so show it that partition alone.
+            key = DynamoType(hash_key_dict)
+            table.items = defaultdict(dict, {key: everything[key]} if key in everything else {})
+        try:
+            return super().query(table_name, hash_key_dict, *args, **options)
+        finally:
+            table.items = everything
 
     def transact_write_items(self, transact_items: list[Json]) -> None:
         actions = [action for item in transact_items for action in item.values()]

@@ -183,7 +183,8 @@ class Queue(models.Queue):
 
     def _setup_dlq(self, policy: Any) -> None:
         if not self._is_empty_redrive_policy(policy):
-            policy = {"maxReceiveCount": 10, **(json.loads(policy) if isinstance(policy, str) else policy)}
+            policy = json.loads(policy) if isinstance(policy, str) else dict(policy)
+            policy.setdefault("maxReceiveCount", 10)
             require(1 <= int(policy["maxReceiveCount"]) <= 1000, "RedrivePolicy takes a maxReceiveCount of 1 to 1000.")
             is_fifo = policy.get("deadLetterTargetArn", "").endswith(".fifo")
             require(is_fifo == self.fifo_queue, "Dead-letter queue must be same type of queue as the source.")

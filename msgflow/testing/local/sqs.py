@@ -22,9 +22,12 @@ class Backend(SQSBackend):
 
     def create_queue(self, name: str, tags: dict[str, str] | None = None, **kwargs: Any) -> Any:
         kwargs.pop("region", None)
-        if name not in self.queues:
-            self.queues[name] = Queue(self.world, name, self.region_name, self.account_id, **kwargs)
-        return super().create_queue(name, tags, **kwargs)
+        wanted = Queue(self.world, name, self.region_name, self.account_id, **kwargs)  # type: ignore[abstract]
+        queue = self.queues.setdefault(name, wanted)
+        same = all(queue.attributes.get(key) == wanted.attributes.get(key) for key in kwargs)
+        require(same, "A queue with this name and other attributes already exists.", "QueueAlreadyExists")
+        queue.tags = tags or queue.tags
+        return queue
 
     def get_queue(self, queue_name: str) -> Queue:
         queue = super().get_queue(queue_name)
