@@ -17,9 +17,9 @@ from moto.sqs.models import sqs_backends
 from werkzeug.wrappers import Response
 
 from msgflow.testing.local import dynamodb, sns, sqs
-from msgflow.testing.local.world import ACCOUNT, Json, World
+from msgflow.testing.local.world import ACCOUNT, REGION, Json, World
 
-SIGNED_FOR = re.compile(r"/([\w-]+)/aws4_request")
+SIGNED_FOR = re.compile(r"/([\w-]+)/([\w-]+)/aws4_request")
 CORRECTED: dict[str, Any] = {"sqs": sqs.Api, "sns": sns.Api, "dynamodb": dynamodb.Api}
 MOTO = DomainDispatcherApplication(create_backend_app)
 
@@ -54,8 +54,14 @@ class Router:
 
     def _serve(self, environ: Json) -> Response:
         signed = SIGNED_FOR.search(environ.get("HTTP_AUTHORIZATION", ""))
-        service = signed[1] if signed else "s3"
-        if service in CORRECTED and not environ.get("HTTP_X_AMZ_TARGET", "").startswith("DynamoDBStreams"):
+        region, service = signed.groups() if signed else (REGION, "s3")
+        target = environ.get("HTTP_X_AMZ_TARGET", "")
+        if (match := sqs.MESSAGE_ACTIONS.fullmatch(target)) and signed:
+            self._calls[f"sqs:{match[1]}"] += 1
+            if reply := sqs.Api().shortcut(match[1], region, environ["wsgi.input"].getvalue()):
+                return Response(reply, content_type="application/x-amz-json-1.0")
+            self._calls[f"sqs:{match[1]}"] -= 1
+        if service in CORRECTED and not target.startswith("DynamoDBStreams"):
             request, api = ServedRequest(environ), CORRECTED[service]()
             action = api._get_action_from_request(request) or ""
             api._get_action = lambda: action  # moto would work it out five more times.

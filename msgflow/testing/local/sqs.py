@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import base64
+import json
+import re
 from fnmatch import fnmatchcase
 from typing import Any
 
+from moto.core.exceptions import ServiceException
 from moto.core.responses import ActionResult, EmptyResult
+from moto.core.utils import camelcase_to_underscores
 from moto.sqs.models import SQSBackend
 from moto.sqs.responses import SQSResponse
 
 from msgflow.testing.local import rules
 from msgflow.testing.local.queue import Queue
 from msgflow.testing.local.rules import require
-from msgflow.testing.local.world import Json, World
+from msgflow.testing.local.world import ACCOUNT, Json, World
+
+MESSAGE_ACTIONS = re.compile(r"AmazonSQS\.((?:Send|Receive|Delete|Change)Message\w*)")
 
 
 class Backend(SQSBackend):
@@ -49,6 +56,19 @@ class Backend(SQSBackend):
 
 
 class Api(SQSResponse):
+    def shortcut(self, action: str, region: str, body: bytes) -> str | None:
+        """Answer a JSON request without moto's generic parser and serializer, which take most of a request's time.
+
+        A refused request changes nothing, so it returns None, and moto serves it again to word the error.
+        """
+        self.current_account, self.region, self.uri_match, self.path = ACCOUNT, region, {}, ""
+        self.params = json.loads(body, object_hook=_decode_binary)
+        try:
+            result = getattr(self, camelcase_to_underscores(action))().result
+        except ServiceException:
+            return None
+        return json.dumps(result or {}, default=lambda binary: base64.b64encode(binary).decode())
+
     @property
     def _queue(self) -> Queue:
         queue = self.sqs_backend.get_queue(self._get_queue_name())
@@ -106,3 +126,9 @@ class Api(SQSResponse):
             if part == "MessageAttributes" and kept != present:
                 del message["MD5OfMessageAttributes"]
         return message
+
+
+def _decode_binary(value: Json) -> Json:
+    if isinstance(value.get("BinaryValue"), str):
+        value["BinaryValue"] = base64.b64decode(value["BinaryValue"])
+    return value
