@@ -1,0 +1,107 @@
+"""Turns a new message into a packet, and refuses what AWS would refuse."""
+
+import math
+
+from pydantic_core import PydanticSerializationError
+
+from msgflow.aws import limits, wire
+from msgflow.aws.limits import Attribute
+from msgflow.aws.wire import Packet, Stamp
+from msgflow.core import telemetry
+from msgflow.core.context import AttributeValues
+from msgflow.core.errors import PublishError
+from msgflow.core.message import Message, shape_of
+from msgflow.core.resources import Destination, Queue, Topic, destination_of
+from msgflow.core.text import digest, plain
+from msgflow.core.time import Duration, to_seconds
+
+MAX_ID = 1024
+MAX_OWN_ATTRIBUTES = limits.MAX_ATTRIBUTES - 2
+
+
+def destination(target: Queue | Topic) -> Destination:
+    if not isinstance(target, Queue | Topic):
+        raise PublishError(f'Cannot publish to a {type(target).__name__}. Pass a Topic("name") or a Queue("name").')
+    return destination_of(target)
+
+
+def compose(
+    to: Destination, message: Message, id: str, delay: Duration | None = None, attributes: AttributeValues | None = None
+) -> Packet:
+    if not isinstance(message, Message):
+        raise PublishError(f"Cannot publish a {type(message).__name__}. Pass an instance of a Message subclass.")
+    try:
+        body = message.model_dump_json(by_alias=True)
+    except PydanticSerializationError as error:
+        raise PublishError(f"Cannot write {message.__wire_type__} as JSON: {error}. Correct the field.") from error
+    return compose_json(to, body, message.__wire_type__, shape_of(type(message)).key(message), id, delay, attributes)
+
+
+def compose_json(
+    to: Destination,
+    body: str,
+    type: str | None,
+    key: str | None,
+    id: str,
+    delay: Duration | None = None,
+    attributes: AttributeValues | None = None,
+) -> Packet:
+    """The size is not checked here: that takes the destination's own limit, and a bucket can lift it."""
+    try:
+        if not (isinstance(id, str) and 0 < len(id) <= MAX_ID):
+            raise ValueError(f"an id must be a string of 1 to {MAX_ID} characters.")
+        if to.fifo and key is None:
+            raise ValueError(
+                'FIFO needs a key. Mark a field with Key, as in Annotated[str, Key("order")]; '
+                "messages with one key keep their order."
+            )
+        seconds = _delay(to, delay)
+        carried = {name: _attribute(name, value) for name, value in (attributes or {}).items()}
+        if len(carried) > MAX_OWN_ATTRIBUTES:
+            raise ValueError(f"there is room for {MAX_OWN_ATTRIBUTES} attributes. Move the rest into the message.")
+        if type is not None:
+            carried[wire.TYPE] = _value(wire.TYPE, type)
+        carried[wire.STAMP] = wire.stamp_attribute(Stamp(wire.FORMAT, id, key))
+    except ValueError as error:
+        raise PublishError(f"Cannot publish {type or 'a message'} to {to}: {error}") from None
+    if len(carried) < limits.MAX_ATTRIBUTES and (parent := telemetry.traceparent()):
+        carried[wire.TRACE] = wire.text_attribute(parent)
+    group = None if key is None else plain(key)
+    return Packet(to, wire.escape_json(body), carried, group, digest(type, id) if to.fifo else None, seconds)
+
+
+def _delay(to: Destination, delay: Duration | None) -> int | None:
+    if delay is None:
+        return None
+    seconds = math.ceil(to_seconds(delay))
+    if to.kind == "topic" or to.fifo:
+        if seconds:
+            raise ValueError("only a standard queue can delay one message. Drop the delay, or publish to such a queue.")
+        return None
+    if seconds > limits.MAX_DELAY:
+        raise ValueError(f"SQS delays a message by at most {limits.MAX_DELAY} seconds. Shorten the delay.")
+    return seconds
+
+
+def _attribute(name: str, value: object) -> Attribute:
+    if name in wire.RESERVED:
+        raise ValueError(f"msgflow sets the attribute {name!r} itself. Choose another name.")
+    if not (isinstance(name, str) and limits.ATTRIBUTE_NAME.fullmatch(name)):
+        raise ValueError(
+            f"{name!r} cannot name an attribute. Use up to 256 letters, digits, -, _ and single inner dots, "
+            "not starting with aws. or amazon."
+        )
+    return _value(name, value)
+
+
+def _value(name: str, value: object) -> Attribute:
+    if isinstance(value, bytes) and value:
+        return {"DataType": "Binary", "BinaryValue": value}
+    if isinstance(value, str) and value and not limits.FORBIDDEN.search(value):
+        return wire.text_attribute(value)
+    if isinstance(value, int | float) and not isinstance(value, bool) and (not value or 1e-128 <= abs(value) < 1e38):
+        return {"DataType": "Number", "StringValue": str(value)}
+    raise ValueError(
+        f"the attribute {name!r} must be a number of up to 38 digits, or bytes or text that is not empty "
+        "and has no control characters."
+    )

@@ -1,0 +1,110 @@
+"""Sends packets, and moves bodies to and from S3. Publishers, the worker and redrive all go through here."""
+
+import uuid
+from collections.abc import Sequence
+
+from msgflow.aws import limits, payloads
+from msgflow.aws.clients import Aws, Json
+from msgflow.aws.directory import Directory
+from msgflow.aws.errors import AwsError
+from msgflow.aws.payloads import Pointer
+from msgflow.aws.plan import Refusal, SendPlan
+from msgflow.aws.wire import Packet
+from msgflow.core import telemetry
+from msgflow.core.errors import PublishError, Reject
+from msgflow.core.resources import Destination
+from msgflow.core.text import printable
+
+
+class Gateway:
+    def __init__(self, aws: Aws) -> None:
+        self.aws = aws
+        self.directory = Directory(aws)
+
+    async def fit(self, packets: Sequence[Packet], bucket: str | None) -> list[Packet]:
+        """The packets as their destinations will take them, with bodies that are too big put in `bucket`."""
+        fitted, uploads = list(packets), []
+        for index, packet in enumerate(packets):
+            limit = await self.directory.max_bytes(packet.to)
+            if bucket and packet.size > limit:
+                pointer = Pointer(bucket, str(uuid.uuid4()))
+                fitted[index] = payloads.pointing_to(pointer, packet)
+                uploads.append((pointer, packet.body))
+            if (size := fitted[index].size) > limit:
+                remedy = "Send smaller attributes." if bucket else "Set payload_bucket to keep large bodies in S3."
+                raise PublishError(f"Cannot publish {size:,} bytes to {packet.to}, which takes {limit:,}. {remedy}")
+        for pointer, body in uploads:
+            await self.aws.call("s3", "put_object", {"Bucket": bucket, "Key": pointer.s3Key, "Body": body.encode()})
+        return fitted
+
+    async def fetch(self, pointer: Pointer) -> bytes:
+        """Raises Reject if the object is gone or too big. It is never deleted: other subscribers need it too."""
+        where = f"s3://{pointer.s3BucketName}/{pointer.s3Key}"
+        params = {"Bucket": pointer.s3BucketName, "Key": pointer.s3Key}
+        if not 0 < len(pointer.s3Key.encode()) <= 1024:
+            raise Reject("The payload's S3 key is empty or too long.")
+        try:
+            size = (await self.aws.call("s3", "head_object", params))["ContentLength"]
+        except AwsError as error:
+            if error.code != "404":
+                raise
+            size = 0  # A HEAD reply does not say whether the object or the bucket is missing. The GET does.
+        if size > payloads.MAX_PAYLOAD:
+            raise Reject(f"The payload {where} has {size:,} bytes, and the limit is {payloads.MAX_PAYLOAD:,}.")
+        try:
+            return bytes((await self.aws.call("s3", "get_object", params))["Body"])
+        except AwsError as error:
+            if error.code == "NoSuchKey":
+                raise Reject(f"The payload {where} does not exist. It may have expired.") from None
+            raise
+
+    async def plan(self, packets: Sequence[Packet]) -> SendPlan:
+        """The packets must have one destination."""
+        to = packets[0].to
+        return SendPlan(packets, await self.directory.max_bytes(to) if to.kind == "topic" else limits.QUEUE_BYTES)
+
+    async def send(self, packets: Sequence[Packet]) -> dict[int, str]:
+        """Send to one destination. Returns the unsent by index, with the cause for those that were tried."""
+        plan = await self.plan(packets)
+        await self.drive(plan, packets)
+        return plan.unsent
+
+    async def drive(self, plan: SendPlan, packets: Sequence[Packet]) -> None:
+        """Send batches until the plan has none ready. Several drivers may share a plan."""
+        while batch := plan.take():
+            if pause := plan.pause_before(batch):
+                await self.aws.sleep(pause)
+            to = packets[batch[0]].to
+            try:
+                reply = await self._send_batch(to, [_entry(index, packets[index]) for index in batch])
+            except AwsError as error:
+                plan.abandon(batch, str(error))
+                return
+            # Only what AWS lists as successful counts as sent.
+            refusals = dict.fromkeys(batch, Refusal(f"AWS did not confirm a message to {to}.", final=False))
+            for entry in reply.get("Failed", ()):
+                cause = printable(f"The {to} refused a message: {entry['Code']} {entry.get('Message', '')}".strip())
+                refusals[int(entry["Id"])] = Refusal(cause, final=entry["SenderFault"] and "Throttl" not in cause)
+            for entry in reply.get("Successful", ()):
+                del refusals[int(entry["Id"])]
+            plan.answered(batch, refusals)
+            telemetry.sent.add(len(batch) - len(refusals), telemetry.labels(to, "send"))
+
+    async def _send_batch(self, to: Destination, entries: list[Json]) -> Json:
+        at = await self.directory.locate(to)
+        if to.kind == "topic":
+            params = {"TopicArn": at.address, "PublishBatchRequestEntries": entries}
+            return await self.aws.call("sns", "publish_batch", params, at.region)
+        return await self.aws.call("sqs", "send_message_batch", {"QueueUrl": at.address, "Entries": entries}, at.region)
+
+
+def _entry(index: int, packet: Packet) -> Json:
+    entry = {
+        "Id": str(index),
+        "Message" if packet.to.kind == "topic" else "MessageBody": packet.body,
+        "MessageAttributes": packet.attributes or None,
+        "MessageGroupId": packet.group,
+        "MessageDeduplicationId": packet.deduplication,
+        "DelaySeconds": packet.delay,
+    }
+    return {name: value for name, value in entry.items() if value is not None}

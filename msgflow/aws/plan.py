@@ -1,0 +1,73 @@
+"""Decides what goes into each batch of a send, and what to do about the entries that fail. No I/O."""
+
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from msgflow.aws.limits import BATCH_ENTRIES
+from msgflow.aws.wire import Packet
+
+TRIES = 5
+
+
+@dataclass(frozen=True)
+class Refusal:
+    cause: str
+    final: bool
+
+
+class SendPlan:
+    """Packets for one destination.
+
+    A batch can fail in part, and AWS then keeps the later entries. So on FIFO only one message of a group is
+    ever under way, and when that fails for good the rest of the group stays unsent.
+    """
+
+    def __init__(self, packets: Sequence[Packet], batch_bytes: int) -> None:
+        self._packets = packets
+        self._batch_bytes = batch_bytes
+        self._failures = Counter[int]()
+        self._ready = deque[int]()
+        self._successor: dict[int, int] = {}
+        self.unsent = dict.fromkeys(range(len(packets)), "")
+        """By index, with the cause for those that were tried."""
+        last: dict[str | None, int] = {}
+        for index, packet in enumerate(packets):
+            if packet.to.fifo and packet.group in last:
+                self._successor[last[packet.group]] = index
+            else:
+                self._ready.append(index)
+            last[packet.group] = index
+
+    def take(self) -> list[int]:
+        """The next batch, empty if nothing can go now. Several batches may be under way at once."""
+        batch: list[int] = []
+        room = self._batch_bytes
+        while self._ready and len(batch) < BATCH_ENTRIES:
+            room -= self._packets[self._ready[0]].size
+            if room < 0 and batch:
+                break
+            batch.append(self._ready.popleft())
+        return batch
+
+    def pause_before(self, batch: Sequence[int]) -> float:
+        failures = max(self._failures[index] for index in batch)
+        return 0.025 * 2.0**failures if failures else 0
+
+    def answered(self, batch: Sequence[int], refusals: Mapping[int, Refusal]) -> None:
+        for index in batch:
+            if refusal := refusals.get(index):
+                self.unsent[index] = refusal.cause
+                self._failures[index] += 1
+                if not refusal.final and self._failures[index] < TRIES:
+                    self._ready.append(index)
+            else:
+                del self.unsent[index]
+                if index in self._successor:
+                    self._ready.append(self._successor.pop(index))
+
+    def abandon(self, batch: Sequence[int], cause: str) -> None:
+        """A whole call failed, after the SDK's own retries. Further calls would only fail as slowly."""
+        self.unsent.update(dict.fromkeys(batch, cause))
+        self._ready.clear()
+        self._successor.clear()

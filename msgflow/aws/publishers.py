@@ -1,0 +1,135 @@
+"""Publishing from outside a handler."""
+
+import asyncio
+import uuid
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+from msgflow.aws.clients import AsyncAws, Aws, BlockingAws, run_blocking
+from msgflow.aws.compose import compose, destination
+from msgflow.aws.errors import AwsError
+from msgflow.aws.gateway import Gateway
+from msgflow.aws.wire import Packet
+from msgflow.core import telemetry
+from msgflow.core.context import AttributeValues
+from msgflow.core.errors import PublishError
+from msgflow.core.message import Message
+from msgflow.core.resources import Queue, Topic, prefixed
+from msgflow.core.time import Duration
+
+_PARALLEL_BATCHES = 8
+
+
+class Publishing:
+    """What both publishers do. Every message is checked before the first is sent."""
+
+    def __init__(self, aws: Aws, bucket: str | None, *, parallel: bool = False) -> None:
+        self._gateway = Gateway(aws)
+        self._bucket = bucket
+        self._parallel = parallel
+
+    async def publish(
+        self,
+        target: Queue | Topic,
+        messages: Iterable[Message],
+        ids: Iterable[str] | None,
+        delay: Duration | None = None,
+        attributes: AttributeValues | None = None,
+    ) -> list[str]:
+        to, messages = destination(target), list(messages)
+        ids = [str(uuid.uuid4()) for _ in messages] if ids is None else list(ids)
+        if len(ids) != len(messages):
+            raise PublishError(f"Got {len(ids)} ids for {len(messages)} messages. Give one id for each, or none.")
+        with telemetry.span(telemetry.labels(to, "send"), id=ids[0] if len(ids) == 1 else None):
+            try:
+                packets = [compose(to, m, id, delay, attributes) for m, id in zip(messages, ids, strict=True)]
+            except PublishError as error:
+                error.unsent = ids
+                raise
+            await self.send(packets, ids)
+        return ids
+
+    async def send(self, packets: Sequence[Packet], ids: Sequence[str]) -> None:
+        if not packets:
+            return
+        try:
+            packets = await self._gateway.fit(packets, self._bucket and prefixed(self._bucket))
+            plan = await self._gateway.plan(packets)
+        except (AwsError, PublishError) as error:
+            raise PublishError(str(error), unsent=ids) from error
+        if self._parallel and len(packets) > 1:
+            await asyncio.gather(*(self._gateway.drive(plan, packets) for _ in range(_PARALLEL_BATCHES)))
+        else:
+            await self._gateway.drive(plan, packets)
+        if plan.unsent:
+            cause = next(cause for cause in plan.unsent.values() if cause)
+            raise PublishError(
+                f"{len(plan.unsent)} of {len(ids)} messages were not confirmed. {cause}",
+                sent=[id for index, id in enumerate(ids) if index not in plan.unsent],
+                unsent=[ids[index] for index in plan.unsent],
+            )
+
+
+class Publisher:
+    """Publishes through boto3. Thread-safe; keep one for the life of the process. `session` is a boto3 Session."""
+
+    def __init__(self, *, session: Any = None, payload_bucket: str | None = None) -> None:
+        self._aws = BlockingAws(session)
+        self._publishing = Publishing(self._aws, payload_bucket)
+
+    def publish(
+        self,
+        target: Queue | Topic,
+        message: Message,
+        *,
+        id: str | None = None,
+        delay: Duration | None = None,
+        attributes: AttributeValues | None = None,
+    ) -> str:
+        """Returns the message's id. Pass your own `id` to make publishing it again harmless."""
+        ids = None if id is None else [id]
+        return run_blocking(self._publishing.publish(target, [message], ids, delay, attributes))[0]
+
+    def publish_many(
+        self, target: Queue | Topic, messages: Iterable[Message], *, ids: Iterable[str] | None = None
+    ) -> list[str]:
+        """Sends in batches, in order per key, and returns the ids. A PublishError says which were sent."""
+        return run_blocking(self._publishing.publish(target, messages, ids))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._aws.close()
+
+
+class AsyncPublisher:
+    """`Publisher` through aioboto3, for one event loop. `session` is an aioboto3 Session."""
+
+    def __init__(self, *, session: Any = None, payload_bucket: str | None = None) -> None:
+        self._aws = AsyncAws(session)
+        self._publishing = Publishing(self._aws, payload_bucket, parallel=True)
+
+    async def publish(
+        self,
+        target: Queue | Topic,
+        message: Message,
+        *,
+        id: str | None = None,
+        delay: Duration | None = None,
+        attributes: AttributeValues | None = None,
+    ) -> str:
+        """Returns the message's id. Pass your own `id` to make publishing it again harmless."""
+        return (await self._publishing.publish(target, [message], None if id is None else [id], delay, attributes))[0]
+
+    async def publish_many(
+        self, target: Queue | Topic, messages: Iterable[Message], *, ids: Iterable[str] | None = None
+    ) -> list[str]:
+        """Sends in batches, in order per key, and returns the ids. A PublishError says which were sent."""
+        return await self._publishing.publish(target, messages, ids)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._aws.close()

@@ -1,0 +1,109 @@
+"""Refuses declarations that cannot work."""
+
+from collections.abc import Sequence
+
+from msgflow.core.errors import ConfigError
+from msgflow.core.message import shape_of
+from msgflow.core.resources import Destination, destination_of, short_name
+from msgflow.core.spec import AppSpec, Handler
+from msgflow.core.versions import Latest, Sequential
+
+
+def check_handler(app: AppSpec, new: Handler) -> None:
+    _check_store(app, new)
+    _check_fields(new)
+    if new.queue.filter and not new.signature.types:
+        raise ConfigError(
+            f"filter=True keeps unhandled types out of {new.queue.name!r}, so the catch-all "
+            f"{new.signature.name} would miss them. Drop one of the two."
+        )
+    for old in app.handlers:
+        _check_routes(old, new)
+        for entity in _entities(old) & _entities(new):
+            _check_entity(entity, old, new)
+
+
+def check_together(apps: Sequence[AppSpec]) -> None:
+    """For apps that run in one process."""
+    readers: dict[Destination, AppSpec] = {}
+    for app in apps:
+        if any(other is not app and other.name == app.name for other in apps):
+            raise ConfigError(f"Two apps are named {app.name!r}. Give each its own name.")
+        for queue in app.queues:
+            if (other := readers.setdefault(destination_of(queue), app)) is not app:
+                raise ConfigError(
+                    f"The apps {other.name!r} and {app.name!r} both read {queue.name!r}, so each would get only "
+                    "some of its messages. Give each app its own queue."
+                )
+
+
+def _check_store(app: AppSpec, handler: Handler) -> None:
+    signature = handler.signature
+    needs = {
+        "versions=": handler.versions,
+        "State": signature.state,
+        "a session": signature.session,
+        "idempotent=True": handler.idempotent,
+        "idempotency_key": handler.idempotency_key,
+        'a queue with on_dead_letter="block"': handler.queue.on_dead_letter == "block",
+    }
+    if app.store is None and (need := next((name for name, used in needs.items() if used), None)):
+        raise ConfigError(
+            f"Handler {signature.name} uses {need}, which needs a store. "
+            f"Pass App({app.name!r}, store=DynamoStore(...)) or store=SqlStore(...)."
+        )
+    if app.store and signature.session:
+        app.store.check(signature.session)
+    if handler.idempotency_key is not None and not (callable(handler.idempotency_key) and handler.idempotent):
+        raise ConfigError(f"idempotency_key of {signature.name} must be a function, and needs idempotent left on.")
+
+
+def _check_fields(handler: Handler) -> None:
+    signature = handler.signature
+    if handler.versions is not None and not isinstance(handler.versions, Latest | Sequential):
+        raise ConfigError(f"versions of handler {signature.name} must be Sequential() or Latest(per=...).")
+    for model in signature.types.values() or [signature.accepts]:
+        shape, name = shape_of(model), getattr(model, "__name__", model)
+        if handler.versions and not (shape.key_field and shape.version_field):
+            raise ConfigError(
+                f"Handler {signature.name} uses versions=, so {name} needs one field marked "
+                'Annotated[str, Key("entity")] and one marked Annotated[int, Version()].'
+            )
+        if signature.state and not shape.key_field:
+            raise ConfigError(
+                f'Handler {signature.name} uses State, so {name} needs a field marked Annotated[str, Key("entity")].'
+            )
+
+
+def _check_routes(old: Handler, new: Handler) -> None:
+    both = f"{old.signature.name} and {new.signature.name}"
+    shared = sorted(old.signature.types.keys() & new.signature.types.keys())
+    if short_name(old.queue.name) == short_name(new.queue.name):
+        if old.queue != new.queue:
+            raise ConfigError(f"{both} declare the queue {new.queue.name!r} differently. Share one Queue object.")
+        if shared or not (old.signature.types or new.signature.types):
+            raise ConfigError(
+                f"{both} both handle {shared[0] if shared else 'everything else'} on {new.queue.name!r}. "
+                "Merge them, or make the second reaction an app of its own."
+            )
+    if shared and old.versions and new.versions:
+        raise ConfigError(
+            f"{both} both check the version of {shared[0]}, so the second to run would find it stale. "
+            "Keep versions= on one, or move one to an app of its own."
+        )
+
+
+def _check_entity(entity: str, old: Handler, new: Handler) -> None:
+    both = f"{old.signature.name} and {new.signature.name}"
+    if old.signature.state and new.signature.state and old.signature.state is not new.signature.state:
+        raise ConfigError(f"{both} keep different State models for {entity!r}. An app has one per entity: merge them.")
+    starts = [h.versions.start for h in (old, new) if isinstance(h.versions, Sequential)]
+    if old.versions and new.versions and len(starts) == 1:
+        raise ConfigError(f"{both} share the versions of {entity!r}, but only one is Sequential. Make both Sequential.")
+    if len(set(starts)) > 1:
+        raise ConfigError(f"{both} start the versions of {entity!r} at different numbers. Give both the same start.")
+
+
+def _entities(handler: Handler) -> set[str]:
+    models = handler.signature.types.values() or [handler.signature.accepts]
+    return {entity for model in models if (entity := shape_of(model).entity)}

@@ -1,0 +1,51 @@
+"""What a handler knows about its delivery, and the effects that it can add to the commit."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol
+
+from typing_extensions import TypeVar
+
+from msgflow.core.message import Message
+from msgflow.core.resources import Queue, Topic
+from msgflow.core.time import Duration
+
+Resources = TypeVar("Resources", default=Any)
+AttributeValues = Mapping[str, str | int | float | bytes]
+
+
+class Effects(Protocol):
+    def publish(
+        self, target: Queue | Topic, message: Message, delay: Duration | None, attributes: AttributeValues | None
+    ) -> str: ...
+
+    def dynamo_write(self, item: Mapping[str, Any]) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context(Generic[Resources]):
+    """One run of a handler. Nothing here is awaited, so sync and async handlers read alike."""
+
+    id: str
+    type: str | None
+    key: str | None
+    attempt: int
+    queue: str
+    attributes: Mapping[str, str | bytes]
+    resources: Resources
+    _effects: Effects = field(repr=False)
+
+    def publish(
+        self,
+        target: Queue | Topic,
+        message: Message,
+        *,
+        delay: Duration | None = None,
+        attributes: AttributeValues | None = None,
+    ) -> str:
+        """Send `message` if this run succeeds. Returns its id, which is the same in every run."""
+        return self._effects.publish(target, message, delay, attributes)
+
+    def dynamo_write(self, item: Mapping[str, Any]) -> None:
+        """Add one TransactWriteItems entry, such as `{"Put": {...}}`, to the commit. Needs a DynamoStore."""
+        self._effects.dynamo_write(item)

@@ -1,0 +1,47 @@
+"""What msgflow raises, and what a handler raises to steer it."""
+
+from collections.abc import Sequence
+
+from msgflow.core.time import Duration, to_seconds
+
+
+class MsgflowError(Exception):
+    """The base of msgflow's errors. The text names the cause and the remedy."""
+
+
+class ConfigError(MsgflowError):
+    """A declaration, or the account it runs against, cannot work as it is."""
+
+
+class PublishError(MsgflowError):
+    """Some messages were not published. `sent` and `unsent` hold their ids, in the order given."""
+
+    def __init__(self, message: str, *, sent: Sequence[str] = (), unsent: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.sent = list(sent)
+        self.unsent = list(unsent)
+
+
+class Outage(MsgflowError):
+    """AWS or the store did not answer properly. It is no message's fault, and a write may or may not have landed."""
+
+
+class Conflict(MsgflowError):
+    """A record had changed since it was read, so nothing was written."""
+
+
+class Defer(Exception):
+    """Not yet: the message comes back later and spends no attempt, until the handler's `defer_for` has passed."""
+
+    def __init__(self, reason: str, delay: Duration | None = None) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.delay = None if delay is None else to_seconds(delay)
+
+
+class Reject(Exception):
+    """Never: the message goes to the dead-letter queue now."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason

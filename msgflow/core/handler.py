@@ -1,0 +1,103 @@
+"""Reads a handler function's signature."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, get_args, get_origin
+
+from pydantic import BaseModel, PydanticUserError, TypeAdapter
+
+from msgflow.core.context import Context
+from msgflow.core.errors import ConfigError
+from msgflow.core.message import Message, members
+from msgflow.core.state import State
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    is_async: bool
+    accepts: Any
+    """The first parameter's annotation."""
+    types: Mapping[str, type[Message]]
+    """By wire type. Empty for a catch-all."""
+    parameters: Mapping[str, str]
+    """What each further parameter is given: "context", "state" or "session"."""
+    state: type[BaseModel] | None
+    session: type | None
+
+
+def read_signature(function: Callable[..., Any], scope: Mapping[str, Any]) -> Signature:
+    """`scope` holds the local names that string annotations may use."""
+    name = getattr(function, "__name__", type(function).__name__)
+    forms = (function, inspect.unwrap(function), type(function).__call__)
+    if any(inspect.isgeneratorfunction(form) or inspect.isasyncgenfunction(form) for form in forms):
+        raise ConfigError(f"Handler {name} is a generator, so calling it would run nothing. Remove its yield.")
+    try:
+        first, *rest = inspect.signature(function, eval_str=True, locals=scope).parameters.values()
+    except NameError as error:
+        raise ConfigError(f"Cannot read the annotations of handler {name}: {error}. Import it at run time.") from None
+    except ValueError:
+        raise ConfigError(f"Handler {name} needs a first parameter, for the message.") from None
+    if first.annotation is first.empty or first.kind not in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD):
+        raise ConfigError(f"Handler {name} must take the message first, with its type: def {name}(event: OrderPaid).")
+    given = {parameter.name: _read_parameter(name, parameter) for parameter in rest}
+    classes = dict(given.values())
+    if len(classes) < len(given):
+        raise ConfigError(f"Handler {name} asks for the same thing twice. Take one Context, State and session at most.")
+    is_async = any(map(inspect.iscoroutinefunction, forms))
+    if not is_async and _sqlalchemy_base(classes.get("session")) == "AsyncSession":
+        raise ConfigError(f"Handler {name} cannot await its AsyncSession. Make it async, or take a Session.")
+    return Signature(
+        name,
+        is_async,
+        first.annotation,
+        _read_types(name, first.annotation),
+        {parameter: kind for parameter, (kind, _) in given.items()},
+        classes.get("state"),
+        classes.get("session"),
+    )
+
+
+def _read_types(name: str, annotation: Any) -> dict[str, type[Message]]:
+    alternatives = members(annotation)
+    typed = [m for m in alternatives if isinstance(m, type) and issubclass(m, Message) and m is not Message]
+    if len(typed) == len(alternatives):
+        types = {model.__wire_type__: model for model in typed}
+        if len(types) < len(typed):
+            raise ConfigError(f"Two message classes of handler {name} have one wire type. Give one another name=.")
+        return types
+    if typed or Message in alternatives:
+        raise ConfigError(f"Handler {name} must take subclasses of Message only, or else be a catch-all, such as dict.")
+    try:
+        if (get_origin(annotation) or annotation) not in (Context, State):
+            TypeAdapter(annotation)
+            return {}
+    except PydanticUserError:
+        pass
+    raise ConfigError(
+        f"A message cannot be read as {annotation!r}, the first parameter of handler {name}. "
+        "Use a Message class, a pydantic model, dict, str or bytes."
+    )
+
+
+def _read_parameter(name: str, parameter: inspect.Parameter) -> tuple[str, Any]:
+    annotation, *others = members(parameter.annotation)
+    kind, arguments = get_origin(annotation) or annotation, get_args(annotation)
+    if not others and parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+        if kind is Context:
+            return "context", Context
+        if kind is State and arguments and isinstance(arguments[0], type) and issubclass(arguments[0], BaseModel):
+            return "state", arguments[0]
+        if _sqlalchemy_base(kind):
+            return "session", kind
+    raise ConfigError(
+        f"msgflow cannot fill the parameter {parameter.name!r} of handler {name}. Annotate it as Context, "
+        "State[YourModel], Session or AsyncSession, or yield the value from the app's lifespan."
+    )
+
+
+def _sqlalchemy_base(kind: object) -> str | None:
+    """Found by name, because SQLAlchemy is optional."""
+    names = (base.__name__ for base in getattr(kind, "__mro__", ()) if base.__module__.startswith("sqlalchemy."))
+    return next((name for name in names if name in ("Session", "AsyncSession")), None)

@@ -1,0 +1,30 @@
+"""Checks on the arguments of declarations."""
+
+import math
+
+from msgflow.core.errors import ConfigError
+from msgflow.core.time import Duration, to_seconds
+
+
+def duration(name: str, value: Duration, *, positive: bool = False, most: float = math.inf) -> float:
+    try:
+        seconds = to_seconds(value)
+    except ValueError as error:
+        raise ConfigError(f"{name}: {error}") from None
+    if positive and not seconds:
+        raise ConfigError(f"{name} must be more than 0 seconds.")
+    if seconds > most:
+        raise ConfigError(f"{name} can be at most {most:g} seconds, not {seconds:g}.")
+    return seconds
+
+
+def whole(name: str, value: int, *, least: int, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        span = f"{least} or more" if most == math.inf else f"from {least} to {most:g}"
+        raise ConfigError(f"{name} must be a whole number, {span}, not {value!r}.")
+    return value
+
+
+def choice(name: str, value: object, *allowed: str) -> None:
+    if value not in allowed:
+        raise ConfigError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")

@@ -1,0 +1,134 @@
+"""Queues and topics, as an app declares them."""
+
+import math
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from msgflow.core import options
+from msgflow.core.errors import ConfigError
+from msgflow.core.time import Duration
+
+MAX_HIDDEN = 43_200  # SQS hides a delivery for at most 12 hours
+
+Kind = Literal["queue", "topic"]
+_NAME = r"[A-Za-z0-9_-]+(\.fifo)?"
+_FORMS = {
+    "queue": re.compile(rf"(arn:[\w-]+:sqs:[\w-]+:\d+:|https?://\S+/)?{_NAME}"),
+    "topic": re.compile(rf"(arn:[\w-]+:sns:[\w-]+:\d+:)?{_NAME}"),
+}
+
+
+def prefixed(name: str) -> str:
+    """A name in the environment that MSGFLOW_PREFIX selects. A URL or an ARN stays as it is."""
+    return name if ":" in name else os.environ.get("MSGFLOW_PREFIX", "") + name
+
+
+def short_name(reference: str) -> str:
+    """The last part of a URL or an ARN."""
+    return reference.rpartition("/")[2].rpartition(":")[2]
+
+
+@dataclass(frozen=True, slots=True)
+class Destination:
+    """A queue or topic on AWS: by full name, with any prefix, or by URL or ARN."""
+
+    kind: Kind
+    reference: str
+
+    @property
+    def fifo(self) -> bool:
+        return self.reference.endswith(".fifo")
+
+    @property
+    def name(self) -> str:
+        return short_name(self.reference)
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name!r}"
+
+
+class _Resource:
+    _kind: ClassVar[Kind]
+
+    def __init__(self, name: str, external: bool, longest: int) -> None:
+        if not (isinstance(name, str) and _FORMS[self._kind].fullmatch(name) and len(short_name(name)) <= longest):
+            raise ConfigError(
+                f"{name!r} cannot name a {self._kind}. Use up to {longest} letters, digits, - and _, "
+                f"ending in .fifo for FIFO, or the {self._kind}'s ARN."
+            )
+        self.name = name
+        self.external = external or ":" in name
+        self.fifo = name.endswith(".fifo")
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+
+class Topic(_Resource):
+    """An SNS topic, by name or ARN. The app that lists it in `publishes` deploys it."""
+
+    _kind = "topic"
+
+    def __init__(self, name: str, *, archive_days: int | None = None, external: bool = False) -> None:
+        super().__init__(name, external, longest=256)
+        if archive_days is not None:
+            options.whole("archive_days", archive_days, least=1, most=365)
+            if not self.fifo:
+                raise ConfigError(f"SNS archives only FIFO topics. End {name!r} in .fifo, or drop archive_days.")
+        self.archive_days = archive_days
+
+
+class Queue(_Resource):
+    """An SQS queue, by name, URL or ARN."""
+
+    _kind = "queue"
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        subscribe: Iterable[Topic] = (),
+        concurrency: int = 10,
+        visibility: Duration = 30,
+        on_unknown: Literal["dead_letter", "ignore", "retry"] = "dead_letter",
+        on_dead_letter: Literal["continue", "block"] = "continue",
+        type_field: str | None = None,
+        filter: bool = False,
+        external: bool = False,
+    ) -> None:
+        super().__init__(name, external, longest=80)
+        options.choice("on_unknown", on_unknown, "dead_letter", "ignore", "retry")
+        options.choice("on_dead_letter", on_dead_letter, "continue", "block")
+        topics = list(subscribe) if isinstance(subscribe, Iterable) else [None]
+        for topic in topics:
+            if not isinstance(topic, Topic):
+                raise ConfigError(f'subscribe takes a list of topics, as in Queue({name!r}, subscribe=[Topic("t")]).')
+            if self.fifo and not topic.fifo:
+                raise ConfigError(
+                    f"SNS cannot deliver the standard topic {topic.name!r} to the FIFO queue {name!r}. "
+                    "Make the topic FIFO, or the queue standard."
+                )
+        if on_dead_letter == "block" and not self.fifo:
+            raise ConfigError(f'on_dead_letter="block" keeps an order that only FIFO has. End {name!r} in .fifo.')
+        if type_field is not None and not (isinstance(type_field, str) and all(type_field.split("."))):
+            raise ConfigError(f'type_field must be a dotted path such as "meta.type", not {type_field!r}.')
+        self.subscribe = tuple(dict.fromkeys(topic for topic in topics if topic))
+        self.concurrency = options.whole("concurrency", concurrency, least=1)
+        self.visibility = math.ceil(options.duration("visibility", visibility, positive=True, most=MAX_HIDDEN))
+        self.on_unknown = on_unknown
+        self.on_dead_letter = on_dead_letter
+        self.type_field = type_field
+        self.filter = filter
+
+
+def destination_of(target: Queue | Topic) -> Destination:
+    return Destination(target._kind, target.name if target.external else prefixed(target.name))

@@ -1,0 +1,53 @@
+"""An app's declarations, frozen: the one input of the worker, the templates and the test tools."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from msgflow.core.context import Context
+from msgflow.core.handler import Signature
+from msgflow.core.resources import Queue, Topic
+from msgflow.core.retry import Retry
+from msgflow.core.store import Store
+from msgflow.core.versions import Latest, Sequential
+
+Middleware = Callable[[Context[Any], Callable[..., Awaitable[None]]], Awaitable[object]]
+Lifespan = Callable[[], AbstractAsyncContextManager[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Handler:
+    function: Callable[..., Any]
+    signature: Signature
+    queue: Queue
+    versions: Latest | Sequential | None
+    retry: Retry
+    idempotent: bool
+    idempotency_key: Callable[[Any], str] | None
+    timeout: float
+    defer_for: float
+
+
+@dataclass(frozen=True, eq=False)
+class AppSpec:
+    name: str
+    store: Store | None
+    publishes: tuple[Queue | Topic, ...]
+    retry: Retry
+    lifespan: Lifespan | None
+    payload_bucket: str | None
+    handlers: tuple[Handler, ...] = ()
+    middleware: tuple[Middleware, ...] = ()
+
+    @property
+    def queues(self) -> tuple[Queue, ...]:
+        return tuple(dict.fromkeys(handler.queue for handler in self.handlers))
+
+    @property
+    def holds_messages(self) -> bool:
+        """Whether messages can wait in the store, so that a sweeper has work."""
+        return any(isinstance(h.versions, Sequential) or h.queue.on_dead_letter == "block" for h in self.handlers)
+
+    def handlers_on(self, queue: Queue) -> tuple[Handler, ...]:
+        return tuple(handler for handler in self.handlers if handler.queue == queue)

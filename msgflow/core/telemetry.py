@@ -1,0 +1,56 @@
+"""Traces and metrics, through the OpenTelemetry API. Without an SDK they do nothing. Keys are never labels."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+
+from opentelemetry import metrics, trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from msgflow.core.resources import Destination
+
+_tracer = trace.get_tracer("msgflow")
+_propagator = TraceContextTextMapPropagator()
+_SYSTEMS = {"queue": "aws_sqs", "topic": "aws.sns"}
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600)
+
+meter = metrics.get_meter("msgflow")
+sent = meter.create_counter("messaging.client.sent.messages", "{message}", "Messages that AWS accepted")
+consumed = meter.create_counter("messaging.client.consumed.messages", "{message}", "Messages, by msgflow.outcome")
+handler_time = meter.create_histogram(
+    "messaging.process.duration", "s", "Time in a handler", explicit_bucket_boundaries_advisory=_SECONDS
+)
+lag = meter.create_histogram(
+    "msgflow.lag", "s", "A message's age when its handler starts", explicit_bucket_boundaries_advisory=_SECONDS
+)
+held = meter.create_gauge("msgflow.held", "{message}", "Messages waiting in the store for a predecessor")
+
+
+def labels(destination: Destination, operation: str) -> dict[str, str]:
+    return {
+        "messaging.system": _SYSTEMS[destination.kind],
+        "messaging.destination.name": destination.name,
+        "messaging.operation.name": operation,
+        "messaging.operation.type": operation,
+    }
+
+
+def span(
+    attributes: Mapping[str, str], *, parent: str | None = None, id: str | None = None
+) -> AbstractContextManager[object]:
+    """A span for the operation that `labels` describes. `parent` is a traceparent."""
+    if parent is None and isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+        return nullcontext()
+    operation = attributes["messaging.operation.name"]
+    return _tracer.start_as_current_span(
+        f"{operation} {attributes['messaging.destination.name']}",
+        context=_propagator.extract({"traceparent": parent}) if parent else None,
+        kind=trace.SpanKind.PRODUCER if operation == "send" else trace.SpanKind.CONSUMER,
+        attributes={**attributes, "messaging.message.id": id} if id else attributes,
+    )
+
+
+def traceparent() -> str | None:
+    """The current span, for a message to carry."""
+    carrier: dict[str, str] = {}
+    _propagator.inject(carrier)
+    return carrier.get("traceparent")

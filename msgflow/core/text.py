@@ -1,0 +1,28 @@
+"""Other people's text, made safe to show, send or use as a name."""
+
+import hashlib
+import json
+import re
+
+_PLAIN = re.compile(r"[!-~]{1,128}")
+
+
+def printable(text: str, *, keep: str = "") -> str:
+    """The text with control characters and lone surrogates written as escapes, except those in `keep`."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def digest(*parts: object) -> str:
+    """A name for the parts. Stored records and message ids depend on it, so it can never change."""
+    return hashlib.sha256(json.dumps(parts, separators=(",", ":")).encode()).hexdigest()[:32]
+
+
+def plain(text: str) -> str:
+    """The text itself where SQS would take it as a group id, else its digest."""
+    return text if _PLAIN.fullmatch(text) else digest(text)
