@@ -1,0 +1,82 @@
+"""Reading the live account, and the shape of what is found there."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from msgflow.aws.clients import BlockingAws, run_blocking
+from msgflow.aws.directory import Directory
+from msgflow.aws.errors import AwsError
+from msgflow.core.resources import Destination
+from msgflow.deploy.plan import Json, Ref
+
+
+@dataclass(frozen=True)
+class Call:
+    service: str
+    action: str
+    params: Json
+    region: str | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One way in which the account differs from the plan."""
+
+    kind: Literal["create", "update", "problem", "blocker", "unchecked"]
+    """A problem is for a person to fix. So is a blocker, and nothing is applied until it is."""
+    resource: str
+    detail: str = ""
+    calls: tuple[Call, ...] = ()
+    """What `apply` does about it."""
+
+    def __str__(self) -> str:
+        if self.calls:
+            return f"{self.kind} {self.resource}{': ' if self.detail else ''}{self.detail}"
+        return f"The {self.resource} {self.detail}"
+
+
+class Account:
+    def __init__(self, aws: BlockingAws) -> None:
+        self.aws = aws
+        self._directory = Directory(aws)
+        self.region = run_blocking(aws.region())
+        self.partition, self.id = run_blocking(self._directory.account())
+
+    def arn(self, ref: Ref) -> str:
+        """Of a topic, or of a queue that is declared by name."""
+        service = "sqs" if ref.kind == "queue" else "sns"
+        return ref.name if ":" in ref.name else f"arn:{self.partition}:{service}:{self.region}:{self.id}:{ref.live}"
+
+    def url(self, queue: Ref) -> str:
+        return run_blocking(self._directory.locate(Destination("queue", queue.live))).address
+
+    def attributes(self, ref: Ref) -> Json | None:
+        """Of a queue or a topic. None if it does not exist."""
+        try:
+            return run_blocking(
+                self._directory.attributes(Destination("queue" if ref.kind == "queue" else "topic", ref.live))
+            )
+        except AwsError as error:
+            if error.missing:
+                return None
+            raise
+
+    def read(self, service: str, action: str, params: Json, *, absent: str = "") -> Json | None:
+        """None if the resource does not exist, or AWS answers with the error code `absent`."""
+        try:
+            return self.aws.request(service, action, params)
+        except AwsError as error:
+            if error.missing or (absent and error.code == absent):
+                return None
+            raise
+
+    def each(self, call: Call, key: str, token: tuple[str, str] = ("NextToken", "NextToken")) -> Iterator[Any]:
+        """The items of every page. `token` names the page marker in the reply and in the request."""
+        params = call.params
+        while True:
+            reply = self.aws.request(call.service, call.action, params, call.region)
+            yield from reply.get(key, ())
+            if not reply.get(token[0]):
+                return
+            params = call.params | {token[1]: reply[token[0]]}

@@ -1,0 +1,98 @@
+"""Finds how an account differs from the plan, and closes the gap. It creates and updates, and never deletes."""
+
+from collections.abc import Iterator, Sequence
+
+from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
+
+from msgflow.aws.clients import BlockingAws
+from msgflow.aws.errors import AwsError
+from msgflow.core.errors import ConfigError
+from msgflow.core.spec import AppSpec
+from msgflow.deploy import messaging, storage
+from msgflow.deploy.account import Account, Finding
+from msgflow.deploy.plan import Plan, Ref, plan_for
+
+# What DynamoDB answers while a new table is not ready for its settings.
+_NOT_READY = {"ResourceInUseException", "ResourceNotFoundException", "TableNotFoundException"}
+_NOT_READY |= {"ContinuousBackupsUnavailableException"}
+_TABLE_WAIT = 300
+
+
+def apply(specs: Sequence[AppSpec], aws: BlockingAws | None = None, *, everything: bool = False) -> list[Finding]:
+    """Returns what it changed, and the problems that it cannot fix.
+
+    `everything` is for local AWS: it also creates what others would deploy, where that is declared by name.
+    """
+    clients = aws or BlockingAws()
+    try:
+        findings = survey(plan_for(specs), Account(clients), everything=everything)
+        carry_out(findings, clients)
+        return findings
+    finally:
+        if aws is None:
+            clients.close()
+
+
+def check(plan: Plan, account: Account) -> list[Finding]:
+    """What `apply` would find, and the dangers in Lambda's mappings, which `apply` leaves to the templates."""
+    mappings = [finding for queue in plan.queues for finding in messaging.lambda_mappings(account, queue)]
+    return survey(plan, account) + mappings
+
+
+def survey(plan: Plan, account: Account, *, everything: bool = False) -> list[Finding]:
+    """Only reads. The findings come in an order in which their calls can be made."""
+    findings = list(_survey(plan, account, everything))
+    # One resource can be declared twice: as external by one app, and by its owner.
+    return list({(each.kind, each.resource, each.detail): each for each in findings}.values())
+
+
+def refuse_blockers(findings: Sequence[Finding]) -> None:
+    for finding in findings:
+        if finding.kind == "blocker":
+            raise ConfigError(str(finding))
+
+
+def carry_out(findings: Sequence[Finding], aws: BlockingAws) -> None:
+    refuse_blockers(findings)
+    patiently = Retrying(
+        retry=retry_if_exception(lambda error: isinstance(error, AwsError) and error.code in _NOT_READY),
+        wait=wait_fixed(1),
+        stop=stop_after_delay(_TABLE_WAIT),
+        reraise=True,
+    )
+    for call in (call for finding in findings for call in finding.calls):
+        if call.service == "dynamodb" and call.action != "create_table":
+            patiently(aws.request, call.service, call.action, call.params, call.region)
+        else:
+            aws.request(call.service, call.action, call.params, call.region)
+
+
+def _survey(plan: Plan, account: Account, everything: bool) -> Iterator[Finding]:
+    def ours(ref: Ref, *, deployed_here: bool = True) -> bool:
+        return ":" not in ref.name if everything else deployed_here and not ref.external
+
+    subscribed = {topic for queue in plan.queues for topic in queue.topics}
+    topics = sorted((*plan.topics, *plan.sources), key=lambda topic: topic.archive_days)
+    absent = {topic.ref for topic in topics if not messaging.exists(account, topic.ref)}
+    owned = {account.arn(t.ref): t for t in topics if ours(t.ref, deployed_here=t in plan.topics)}
+    for topic in owned.values():
+        yield from messaging.own_topic(account, topic)
+    for ref in sorted(ref for ref in absent if account.arn(ref) not in owned):
+        remedy = "Have its owner deploy it" if ref.external else "Apply the app that lists it in `publishes` first"
+        detail = f"does not exist. {remedy}, or check the region and MSGFLOW_PREFIX."
+        yield Finding("blocker" if ref in subscribed else "problem", str(ref), detail)
+    for queue in plan.queues:
+        yield from (messaging.own_queue if ours(queue.ref) else messaging.external_queue)(account, queue, absent)
+    read = {queue.ref.live for queue in plan.queues}
+    for queue in plan.targets:
+        # Its settings are its reader's business. But messages should have somewhere to wait until that is deployed.
+        if queue.ref.live in read or messaging.exists(account, queue.ref):
+            continue
+        if ours(queue.ref):
+            yield from messaging.own_queue(account, queue, absent)
+        else:
+            yield Finding("problem", str(queue.ref), "does not exist. It is external: have its owner deploy it.")
+    for ref in plan.tables:
+        yield from storage.table(account, ref)
+    for ref, days in plan.buckets.items():
+        yield from storage.bucket(account, ref, days)

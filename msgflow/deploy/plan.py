@@ -1,0 +1,192 @@
+"""What a set of apps needs on AWS. The templates, `apply` and `check` all start from here. No I/O."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from msgflow.aws.limits import QUEUE_BYTES
+from msgflow.aws.wire import TYPE
+from msgflow.core.checks import check_together
+from msgflow.core.errors import ConfigError
+from msgflow.core.resources import Queue, Topic, prefixed, short_name
+from msgflow.core.spec import AppSpec
+
+Json = dict[str, Any]
+
+RETENTION = 14 * 86_400
+MAX_RECEIVES = 1000
+# A message can spend 14 days in its queue and 14 in the DLQ, and as long again after a redrive.
+PAYLOAD_DAYS = 60
+TABLE_KEYS = {"pk": "HASH", "sk": "RANGE"}
+TTL_ATTRIBUTE = "expires"
+_MAX_QUEUE_NAME = 80
+_MAX_FILTER_COMBINATIONS = 150
+
+
+@dataclass(frozen=True, order=True)
+class Ref:
+    """A resource as it is declared: by a name that still lacks the prefix, or by URL or ARN."""
+
+    kind: Literal["queue", "topic", "table", "bucket"]
+    name: str
+    external: bool = False
+
+    @property
+    def fifo(self) -> bool:
+        return self.name.endswith(".fifo")
+
+    @property
+    def live(self) -> str:
+        """The reference in the environment that MSGFLOW_PREFIX selects."""
+        return self.name if self.external else prefixed(self.name)
+
+    @property
+    def dlq(self) -> "Ref":
+        stem = short_name(self.name).removesuffix(".fifo")
+        return Ref("queue", f"{stem}-dlq.fifo" if self.fifo else f"{stem}-dlq", self.external)
+
+    def __str__(self) -> str:
+        return f"{self.kind} {short_name(self.live)!r}"
+
+
+@dataclass(frozen=True)
+class QueuePlan:
+    ref: Ref
+    visibility: int
+    topics: tuple[Ref, ...] = ()
+    filter: Json = field(default_factory=dict)
+    """The FilterPolicy and FilterPolicyScope of its subscriptions, or nothing."""
+
+    @property
+    def dlq_attributes(self) -> Json:
+        """Here and below, by AWS's names for them."""
+        fifo = {"FifoQueue": True, "DeduplicationScope": "messageGroup", "FifoThroughputLimit": "perMessageGroupId"}
+        common = {"MessageRetentionPeriod": RETENTION, "MaximumMessageSize": QUEUE_BYTES, "SqsManagedSseEnabled": True}
+        return common | fifo if self.ref.fifo else common
+
+    def attributes(self, dlq_arn: object) -> Json:
+        redrive = {"deadLetterTargetArn": dlq_arn, "maxReceiveCount": MAX_RECEIVES}
+        return self.dlq_attributes | {"VisibilityTimeout": self.visibility, "RedrivePolicy": redrive}
+
+    def subscription_attributes(self, dlq_arn: object) -> Json:
+        """What SNS cannot deliver goes to the queue's own DLQ, where the `dlq` commands find it."""
+        return {"RawMessageDelivery": True, **self.filter, "RedrivePolicy": {"deadLetterTargetArn": dlq_arn}}
+
+
+@dataclass(frozen=True)
+class TopicPlan:
+    ref: Ref
+    archive_days: int = 0
+
+    @property
+    def attributes(self) -> Json:
+        fifo = {"FifoTopic": True, "FifoThroughputScope": "MessageGroup"} if self.ref.fifo else {}
+        archive = {"ArchivePolicy": {"MessageRetentionPeriod": str(self.archive_days)}} if self.archive_days else {}
+        return fifo | archive
+
+
+@dataclass(frozen=True)
+class AppPlan:
+    name: str
+    reads: tuple[QueuePlan, ...]
+    publishes: tuple[Ref, ...]
+    table: Ref | None
+    bucket: Ref | None
+    sweeps: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Sorted throughout, so that the order of declarations does not matter. It includes external resources."""
+
+    apps: tuple[AppPlan, ...]
+    queues: tuple[QueuePlan, ...]
+    """The queues that the apps read. A queue belongs to its reader."""
+    targets: tuple[QueuePlan, ...]
+    """The queues that the apps only send to."""
+    topics: tuple[TopicPlan, ...]
+    """The topics that the apps publish to. A topic belongs to its publisher."""
+    sources: tuple[TopicPlan, ...]
+    """The topics that the apps only subscribe to."""
+    tables: tuple[Ref, ...]
+    buckets: Mapping[Ref, int]
+    """With the days after which a payload expires."""
+
+
+def plan_for(specs: Sequence[AppSpec]) -> Plan:
+    check_together(specs)
+    apps = tuple(_app(spec) for spec in sorted(specs, key=lambda spec: spec.name))
+    queues = {queue.ref: queue for app in apps for queue in app.reads}
+    published = [target for spec in specs for target in spec.publishes]
+    targets = {_ref(to): QueuePlan(_ref(to), to.visibility) for to in published if isinstance(to, Queue)}
+    topics = _topics([to for to in published if isinstance(to, Topic)])
+    sources = _topics([topic for spec in specs for queue in spec.queues for topic in queue.subscribe])
+    for ref in queues:
+        if not ref.external and ref.dlq in queues:
+            raise ConfigError(f"{ref.dlq.name!r} is the name of the DLQ of {ref.name!r}. Rename one of the queues.")
+    archived = max((topic.archive_days for topic in (*topics.values(), *sources.values())), default=0)
+    return Plan(
+        apps,
+        tuple(queues[ref] for ref in sorted(queues)),
+        tuple(targets[ref] for ref in sorted(targets.keys() - queues.keys())),
+        tuple(topics.values()),
+        tuple(topic for ref, topic in sources.items() if ref not in topics),
+        tuple(sorted({app.table for app in apps if app.table})),
+        dict.fromkeys(sorted({app.bucket for app in apps if app.bucket}), PAYLOAD_DAYS + archived),
+    )
+
+
+def check_dlq_name(name: str) -> None:
+    if len(name) > _MAX_QUEUE_NAME:
+        raise ConfigError(
+            f"The DLQ's name {name!r} is longer than the {_MAX_QUEUE_NAME} characters that SQS allows. "
+            "Shorten the queue's name or the prefix."
+        )
+
+
+def _app(spec: AppSpec) -> AppPlan:
+    table = _table(spec)
+    return AppPlan(
+        spec.name,
+        tuple(_queue(spec, queue) for queue in sorted(spec.queues, key=_ref)),
+        tuple(sorted(set(map(_ref, spec.publishes)))),
+        Ref("table", table, ":" in table) if table else None,
+        Ref("bucket", spec.payload_bucket) if spec.payload_bucket else None,
+        sweeps=bool(spec.handlers) and spec.store is not None,
+    )
+
+
+def _table(spec: AppSpec) -> str | None:
+    try:
+        from msgflow.stores.dynamo import DynamoStore
+    except ImportError:
+        return None
+    return spec.store.table if isinstance(spec.store, DynamoStore) else None
+
+
+def _queue(spec: AppSpec, queue: Queue) -> QueuePlan:
+    topics = tuple(sorted(set(map(_ref, queue.subscribe))))
+    if not (queue.filter and topics):
+        return QueuePlan(_ref(queue), queue.visibility, topics)
+    types = sorted(name for handler in spec.handlers_on(queue) for name in handler.signature.types)
+    path = queue.type_field.split(".") if queue.type_field else [TYPE]
+    if len(types) > (most := _MAX_FILTER_COMBINATIONS // len(path)):
+        raise ConfigError(
+            f"An SNS filter takes {most} types here, and {queue.name!r} handles {len(types)}. "
+            'Replace filter=True with on_unknown="ignore".'
+        )
+    policy: Any = types
+    for part in reversed(path):
+        policy = {part: policy}
+    scope = "MessageBody" if queue.type_field else "MessageAttributes"
+    return QueuePlan(_ref(queue), queue.visibility, topics, {"FilterPolicy": policy, "FilterPolicyScope": scope})
+
+
+def _topics(topics: Sequence[Topic]) -> dict[Ref, TopicPlan]:
+    """Of several declarations of one topic, the longest archive wins."""
+    ordered = sorted(topics, key=lambda topic: (_ref(topic), topic.archive_days or 0))
+    return {_ref(topic): TopicPlan(_ref(topic), topic.archive_days or 0) for topic in ordered}
+
+
+def _ref(resource: Queue | Topic) -> Ref:
+    return Ref("queue" if isinstance(resource, Queue) else "topic", resource.name, resource.external)

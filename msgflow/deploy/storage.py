@@ -1,0 +1,74 @@
+"""Compares the store's table and the payload bucket with the plan."""
+
+from collections.abc import Iterator
+
+from msgflow.deploy.account import Account, Call, Finding
+from msgflow.deploy.plan import TABLE_KEYS, TTL_ATTRIBUTE, Json, Ref
+
+TABLE: Json = {
+    "AttributeDefinitions": [{"AttributeName": name, "AttributeType": "S"} for name in TABLE_KEYS],
+    "KeySchema": [{"AttributeName": name, "KeyType": role} for name, role in TABLE_KEYS.items()],
+    "BillingMode": "PAY_PER_REQUEST",
+}
+TTL = {"AttributeName": TTL_ATTRIBUTE, "Enabled": True}
+RECOVERY = {"PointInTimeRecoveryEnabled": True}
+EXPIRY_RULE = "msgflow-payloads"
+
+
+def table(account: Account, ref: Ref) -> Iterator[Finding]:
+    name = {"TableName": ref.live}
+    expire = Call("dynamodb", "update_time_to_live", name | {"TimeToLiveSpecification": TTL})
+    protect = Call("dynamodb", "update_continuous_backups", name | {"PointInTimeRecoverySpecification": RECOVERY})
+    if (live := account.read("dynamodb", "describe_table", name)) is None:
+        if ref.external:
+            yield Finding("problem", str(ref), "does not exist. It is external: have its owner deploy it.")
+        else:
+            yield Finding("create", str(ref), calls=(Call("dynamodb", "create_table", name | TABLE), expire, protect))
+        return
+    if any(each not in live["Table"][part] for part in ("KeySchema", "AttributeDefinitions") for each in TABLE[part]):
+        yield Finding(
+            "blocker", str(ref), "does not have the string keys pk and sk. Give the store a table of its own."
+        )
+        return
+    if ref.external:
+        return
+    ttl = account.aws.request("dynamodb", "describe_time_to_live", name)["TimeToLiveDescription"]
+    if not ttl["TimeToLiveStatus"].startswith("ENABL"):
+        yield Finding("update", str(ref), f"turn on TTL for {TTL_ATTRIBUTE!r}", (expire,))
+    elif ttl["AttributeName"] != TTL_ATTRIBUTE:
+        detail = f"has its TTL on {ttl['AttributeName']!r}, so done marks stay for ever. Move it to {TTL_ATTRIBUTE!r}."
+        yield Finding("problem", str(ref), detail)
+    backups = account.aws.request("dynamodb", "describe_continuous_backups", name)["ContinuousBackupsDescription"]
+    if backups.get("PointInTimeRecoveryDescription", {}).get("PointInTimeRecoveryStatus") != "ENABLED":
+        yield Finding("update", str(ref), "turn on point-in-time recovery", (protect,))
+
+
+def bucket(account: Account, ref: Ref, days: int) -> Iterator[Finding]:
+    """Only a new bucket gets an expiry: one that was already there may hold more than payloads."""
+    name = {"Bucket": ref.live}
+    ours = {"ID": EXPIRY_RULE, "Status": "Enabled", "Filter": {"Prefix": ""}, "Expiration": {"Days": days}}
+
+    def set_rules(*rules: Json) -> Call:
+        return Call("s3", "put_bucket_lifecycle_configuration", name | {"LifecycleConfiguration": {"Rules": rules}})
+
+    if account.read("s3", "head_bucket", name, absent="404") is None:
+        # S3 refuses to be told its default region. New buckets are private and encrypted.
+        place = {"CreateBucketConfiguration": {"LocationConstraint": account.region}}
+        create = Call("s3", "create_bucket", name if account.region == "us-east-1" else name | place)
+        yield Finding("create", str(ref), calls=(create, set_rules(ours)))
+        return
+    live = account.read("s3", "get_bucket_lifecycle_configuration", name, absent="NoSuchLifecycleConfiguration")
+    rules = live["Rules"] if live else []
+    for rule in rules:
+        covers_all = not (rule.get("Prefix") or any(rule.get("Filter", {}).values()))
+        if (
+            rule["Status"] == "Enabled"
+            and covers_all
+            and (after := rule.get("Expiration", {}).get("Days", days)) < days
+        ):
+            if rule.get("ID") == EXPIRY_RULE:
+                call = set_rules(*(ours if each is rule else each for each in rules))
+                yield Finding("update", str(ref), f"expiry {after} -> {days} days", (call,))
+            else:
+                detail = f"expires objects after {after} days, when messages may still point to them. Allow {days}."
+                yield Finding("problem", str(ref), detail)
