@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.referee import DUMMY, Referee
 
+pytest_plugins = ["tests.support.stores"]
+
 
 @pytest.fixture(autouse=True, scope="session")
 def _stay_on_this_machine():

@@ -1,0 +1,78 @@
+"""The store on PostgreSQL or SQLite. This module imports without SQLAlchemy; the other `sql_` modules do not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from msgflow.core import options
+from msgflow.core.errors import ConfigError
+from msgflow.core.store import Address, DynamoItem, Record, Runner, Transaction, Write
+from msgflow.core.time import Duration
+from msgflow.stores.records import REMEMBER, check_storable
+
+if TYPE_CHECKING:
+    from sqlalchemy import URL, Engine, MetaData
+    from sqlalchemy.ext.asyncio import AsyncEngine
+
+
+@contextmanager
+def needing(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise ConfigError(
+            f"SqlStore cannot import {error.name or 'a package that it needs'}. Install the {extra} extra from "
+            f"msgflow's source folder: pip install '/path/to/msgflow[{extra}]'."
+        ) from error
+
+
+class _Metadata:
+    def __get__(self, instance: object, owner: type) -> MetaData:
+        with needing("sql"):
+            from msgflow.stores.sql_table import metadata
+        return metadata
+
+
+class SqlStore:
+    """Keeps done marks, versions, State and the outbox in the table `msgflow_records`, beside the handlers' own."""
+
+    metadata = _Metadata()
+    """That table's SQLAlchemy MetaData, for Alembic."""
+
+    def __init__(self, url_or_engine: str | URL | Engine | AsyncEngine, *, remember: Duration = REMEMBER) -> None:
+        self.remember = options.duration("remember", remember, positive=True)
+        with needing("postgres" if str(url_or_engine).startswith("postgres") else "sql"):
+            from msgflow.stores.sql_database import Database
+        self._database = Database(url_or_engine)
+
+    def check(self, session_class: type | None) -> None:
+        if session_class is None:
+            raise ConfigError("A SqlStore cannot commit ctx.dynamo_write. Take a Session, or use a DynamoStore.")
+        self._database.engines.for_handlers(session_class)
+
+    def open(self) -> None:
+        self._database.open()
+
+    def get(self, addresses: Sequence[Address]) -> list[Record | None]:
+        return self._database.get(addresses) if addresses else []
+
+    def scan(self, partition: str, *, after: str = "", limit: int) -> list[Record]:
+        return self._database.scan(partition, after, limit)
+
+    def commit(self, writes: Sequence[Write], items: Sequence[DynamoItem] = ()) -> None:
+        if items:
+            self.check(None)
+        check_storable(writes)
+        if writes:
+            self._database.commit(writes)
+
+    async def begin(self, session_class: type, runner: Runner) -> Transaction:
+        return await self._database.begin(session_class, runner)
+
+    def purge(self, now: float) -> None:
+        self._database.purge(now)
+
+    async def release(self, runner: Runner) -> None:
+        await self._database.engines.release(runner)

@@ -1,0 +1,56 @@
+"""A real database transaction, whatever mode the engine and its driver are in."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+
+class Atomic:
+    def __init__(self, connection: sa.Connection) -> None:
+        self.connection = connection
+        self._sqlite = connection.dialect.name == "sqlite"
+        self._driver: Any = connection.connection.driver_connection
+        self._by_statement = False
+        self._committed = False
+
+    def begin(self, statement: str = "BEGIN") -> None:
+        """`statement` is for a PostgreSQL connection in autocommit mode."""
+        self._root = self.connection.begin()
+        if self._sqlite:
+            self._by_statement = not self._driver.in_transaction
+            if not self._by_statement:
+                # The engine's own BEGIN would take the write lock late, when SQLite no longer waits for it.
+                self.connection.exec_driver_sql("ROLLBACK")
+            self.connection.exec_driver_sql("BEGIN IMMEDIATE")
+        elif getattr(self.connection.connection.dbapi_connection, "autocommit", False):
+            self._by_statement = True
+            self.connection.exec_driver_sql(statement)
+
+    @property
+    def intact(self) -> bool:
+        # Some errors make SQLite roll back by itself.
+        return self._root.is_active and not self.connection.invalidated and not self._sqlite_idle()
+
+    def commit(self) -> None:
+        if self._by_statement:
+            self.connection.exec_driver_sql("COMMIT")
+        self._root.commit()
+        self._committed = True
+
+    def close(self) -> None:
+        """Roll back unless committed, and give up the connection."""
+        connection = self.connection
+        try:
+            if not (self._committed or connection.closed or connection.invalidated):
+                # Through the driver, because SQLAlchemy skips the rollback after a commit that failed.
+                if self._by_statement and not self._sqlite_idle():
+                    connection.connection.cursor().execute("ROLLBACK")
+                connection.connection.rollback()
+            connection.close()
+        except Exception:
+            if not connection.closed:
+                connection.invalidate()
+                connection.close()
+
+    def _sqlite_idle(self) -> bool:
+        return self._sqlite and not self._driver.in_transaction

@@ -1,0 +1,189 @@
+"""A handler's session, inside a transaction that only msgflow can commit.
+
+The session works in savepoints, so its commit, rollback and close mean what they usually do, short of committing.
+(With SQLAlchemy's "rollback_only" mode, a rollback would end the transaction and leave later work outside it.)
+"""
+
+import asyncio
+import re
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
+from sqlalchemy.orm import Session
+from sqlalchemy.util import greenlet_spawn
+
+from msgflow.core.errors import Outage
+from msgflow.core.store import Runner, Write
+from msgflow.stores import sql_errors, sql_table
+from msgflow.stores.gate import Gate
+from msgflow.stores.records import check_storable
+from msgflow.stores.sql_atomic import Atomic
+
+_ERRORS = "msgflow_errors"
+_ENDS_TRANSACTION = re.compile(r"\s*(COMMIT|END|ABORT|ROLLBACK(?!(\s+\w+)?\s+TO\b))\b", re.IGNORECASE)
+_ENDED = "Only msgflow may end a handler's transaction. Use session.commit() and session.rollback(), or raise."
+_SWALLOWED = (
+    "The handler caught a database error and left its transaction broken, so nothing was committed. "
+    "Put the statement in `with session.begin_nested():`, or call session.rollback()."
+)
+
+
+class SessionError(Exception):
+    """A handler misused its session. Like any handler's error, it spends an attempt."""
+
+
+class SqlTransaction:
+    session: Any
+
+    def __init__(self, engine: sa.Engine, session_class: type, runner: Runner, gate: Gate) -> None:
+        self._engine, self._session_class, self._runner, self._gate = engine, session_class, runner, gate
+        self._ticket: Future[None] | None = gate.join()  # None once closed
+        self._atomic: Atomic | None = None
+        self._session: Session | None = None
+        self._errors: list[sa.exc.DBAPIError] = []
+        self._guarded = False
+        self._thread_turn, self._loop_turn = threading.Lock(), asyncio.Lock()
+        if not sa.event.contains(engine.dialect, "handle_error", _note_error):
+            sa.event.listen(engine.dialect, "handle_error", _note_error)
+
+    async def open(self) -> None:
+        assert self._ticket
+        try:
+            if not self._ticket.done():
+                await asyncio.wrap_future(self._ticket)
+        except BaseException:
+            self._close()
+            raise
+        try:
+            await self._step(self._open)
+        except asyncio.CancelledError:
+            self._step(self._close)  # It waits for `_open`, so the caller need not.
+            raise
+        except BaseException:
+            await self.close()
+            raise
+
+    async def commit(self, writes: Sequence[Write]) -> None:
+        check_storable(writes)
+        try:
+            await self._step(lambda: self._commit(writes))
+        except Exception as error:
+            if (fault := self.blame(error)) is error:
+                raise
+            raise fault from None
+
+    async def close(self) -> None:
+        if self._ticket:
+            try:
+                await self._step(self._close)
+            except Exception:  # The handlers' loop or the threads are gone.
+                self._leave()
+
+    def blame(self, error: BaseException) -> BaseException:
+        if not isinstance(error, Exception):
+            return error
+        wrapped = list(sql_errors.causes(error))
+        for own in self._errors:
+            # Nothing can succeed once the connection is lost, whatever the handler made of that.
+            decisive = sql_errors.is_disconnect(own) or any(cause is own or cause is own.orig for cause in wrapped)
+            if decisive and (fault := sql_errors.database_fault(own)):
+                return fault
+        return error
+
+    def _step(self, work: Callable[[], None]) -> asyncio.Future[None]:
+        """Run `work` where the connection lives, one step at a time and to its end, even if the caller is cancelled."""
+
+        def in_thread() -> None:
+            with self._thread_turn:
+                work()
+
+        async def on_loop() -> None:
+            async with self._loop_turn:
+                await greenlet_spawn(work)
+
+        is_async = self._engine.dialect.is_async
+        return asyncio.shield(self._runner.on_loop(on_loop) if is_async else self._runner.in_thread(in_thread))
+
+    def _open(self) -> None:
+        if not self._ticket:
+            return
+        try:
+            connection = self._engine.connect().execution_options(**{_ERRORS: self._errors})
+            self._atomic = Atomic(connection)
+            self._atomic.begin()
+        except Exception as error:
+            raise sql_errors.own_fault(error) from None
+        sa.event.listen(connection, "before_cursor_execute", self._guard_statement)
+        sa.event.listen(connection, "commit", self._guard_commit)
+        self._guarded = True
+        is_async = self._engine.dialect.is_async
+        bind = AsyncConnection(AsyncEngine(self._engine), connection) if is_async else connection
+        self.session = self._session_class(bind=bind, join_transaction_mode="create_savepoint", expire_on_commit=False)
+        self._session = self.session.sync_session if is_async else self.session
+
+    def _commit(self, writes: Sequence[Write]) -> None:
+        try:
+            if not (self._atomic and self._session and self._atomic.intact):
+                raise SessionError(_SWALLOWED if self._errors else _ENDED)
+            if not self._session.is_active:
+                raise SessionError(_SWALLOWED)
+            self._session.flush()
+            self._guarded = False
+            self._apply(self._atomic.connection, writes)
+            self._atomic.commit()
+        finally:
+            self._close()
+
+    def _apply(self, connection: sa.Connection, writes: Sequence[Write]) -> None:
+        swallowed = bool(self._errors)
+        try:
+            if swallowed and not writes:
+                # PostgreSQL answers the COMMIT of a failed transaction by rolling back, without an error.
+                connection.exec_driver_sql("SELECT 1")
+            sql_table.apply(connection, writes)
+        except sa.exc.DBAPIError as error:
+            # Not raised as it is, because its text holds the records.
+            detail = f"msgflow could not write its records in the handler's transaction: {sql_errors.detail(error)}."
+            if sql_errors.is_timeout(error):
+                raise Outage(detail) from None
+            raise SessionError(_SWALLOWED if swallowed else detail) from None
+
+    def _close(self) -> None:
+        self._guarded = False
+        atomic, self._atomic = self._atomic, None
+        try:
+            if atomic:
+                with suppress(Exception):
+                    if self._session:
+                        self._session.close()
+                    if any(map(sql_errors.is_read_only, self._errors)):
+                        # After a failover, only a new connection reaches the new primary.
+                        atomic.connection.invalidate()
+                atomic.close()
+        finally:
+            self._leave()
+
+    def _leave(self) -> None:
+        ticket, self._ticket = self._ticket, None
+        if ticket:
+            self._gate.leave(ticket)
+
+    def _guard_statement(self, _connection: object, _cursor: object, statement: str, *_: object) -> None:
+        if self._guarded and self._atomic and (_ENDS_TRANSACTION.match(statement) or not self._atomic.intact):
+            raise SessionError(_ENDED)
+
+    def _guard_commit(self, _connection: object) -> None:
+        if self._guarded:
+            raise SessionError(_ENDED)
+
+
+def _note_error(context: sa.engine.ExceptionContext) -> None:
+    """An error does not say which connection raised it, and a handler may well use other databases too."""
+    errors = context.connection.get_execution_options().get(_ERRORS) if context.connection else None
+    if errors is not None and isinstance(context.sqlalchemy_exception, sa.exc.DBAPIError):
+        errors.append(context.sqlalchemy_exception)
