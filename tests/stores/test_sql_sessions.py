@@ -1,0 +1,360 @@
+"""A handler's session commits with the store's records, or not at all."""
+
+import asyncio
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+
+import pytest
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
+
+from msgflow.core.errors import Conflict, Outage
+from msgflow.core.store import Address
+from msgflow.stores.sql_transaction import SessionError
+from tests.stores.records import A, B, C, create, put, renew, update
+from tests.support.stores import OneLoopRunner
+
+RUNNER = OneLoopRunner()
+only_postgres = pytest.mark.parametrize("url", ["postgres"], indirect=True)
+only_sqlite = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Row(Base):
+    __tablename__ = "rows"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    parent: Mapped[int | None] = mapped_column(sa.ForeignKey("rows.id", deferrable=True, initially="DEFERRED"))
+
+
+@pytest.fixture(params=[Session, AsyncSession])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def rows(outsider):
+    """The ids that are committed in the handlers' table."""
+    Base.metadata.create_all(outsider.engine)
+    return lambda: [id for (id,) in outsider("SELECT id FROM rows ORDER BY id")]
+
+
+def engine_for(kind, url, **settings):
+    """The engine, and what its events are set on."""
+    if kind is Session:
+        return (sa.create_engine(url, **settings),) * 2
+    engine = create_async_engine(url.replace("sqlite:", "sqlite+aiosqlite:"), **settings)
+    return engine, engine.sync_engine
+
+
+@asynccontextmanager
+async def begun(store, kind):
+    transaction = await store.begin(kind, RUNNER)
+    try:
+        yield transaction
+    finally:
+        await transaction.close()
+
+
+async def run(transaction, handler):
+    session = transaction.session
+    return await (
+        session.run_sync(handler) if isinstance(session, AsyncSession) else RUNNER.in_thread(partial(handler, session))
+    )
+
+
+async def failure_of(transaction, handler):
+    try:
+        await run(transaction, handler)
+    except Exception as error:
+        return error
+    pytest.fail("The handler did not fail.")
+
+
+def sql(statement):
+    return lambda session: session.execute(sa.text(statement))
+
+
+def insert(session, id=1):
+    session.execute(sa.insert(Row).values(id=id))
+
+
+def leaves_an_object_pending(session):
+    session.add(Row(id=1))
+
+
+def commits(session):
+    session.add(Row(id=1))
+    session.commit()
+
+
+def rolls_back_and_goes_on(session):
+    insert(session, 2)
+    session.rollback()
+    commits(session)
+
+
+def uses_begin(session):
+    with session.begin():
+        insert(session)
+
+
+def closes_and_goes_on(session):
+    with session:
+        insert(session, 2)
+    with session:
+        commits(session)
+
+
+def catches_an_error_and_rolls_back(session):
+    commits(session)
+    try:
+        insert(session)
+    except sa.exc.IntegrityError:
+        session.rollback()
+
+
+def catches_an_error_in_a_savepoint(session):
+    insert(session)
+    with suppress(sa.exc.IntegrityError), session.begin_nested():
+        insert(session)
+
+
+HABITS = [
+    insert,
+    leaves_an_object_pending,
+    commits,
+    rolls_back_and_goes_on,
+    uses_begin,
+    closes_and_goes_on,
+    catches_an_error_and_rolls_back,
+    catches_an_error_in_a_savepoint,
+]
+
+
+@pytest.fixture(params=["url", "engine", "autocommit", "serializable"])
+def store(request, url, kind, sql_store):
+    if request.param == "url":
+        return sql_store(url)
+    level = {} if request.param == "engine" else {"isolation_level": request.param.upper()}
+    engine, events = engine_for(kind, url, **level)
+    if request.param == "serializable" and url.startswith("sqlite"):
+        # As SQLAlchemy's manual advises for real transactions on SQLite.
+        sa.event.listen(events, "connect", lambda connection, _: setattr(connection, "isolation_level", None))
+        sa.event.listen(events, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+    return sql_store(engine)
+
+
+async def test_whatever_a_handler_does_lands_only_with_the_commit(store, kind, rows, outsider):
+    record = put(store, create(A))
+    for habit in HABITS:
+        async with begun(store, kind) as transaction:
+            await run(transaction, habit)
+        assert rows() == [], habit
+        async with begun(store, kind) as transaction:
+            await run(transaction, habit)
+            with pytest.raises(Conflict):
+                await transaction.commit([update(record), create(B), update(create(C).new)])
+        assert (rows(), store.get([A, B])) == ([], [record, None]), habit
+        async with begun(store, kind) as transaction:
+            await run(transaction, habit)
+            await transaction.commit([write := update(record)])
+        record = write.new
+        assert (rows(), store.get([A])) == ([1], [record]), habit
+        outsider("DELETE FROM rows")
+
+
+async def test_a_handler_cannot_end_the_transaction_itself(store, kind, rows):
+    def roll_back_and_go_on(session):
+        session.connection().rollback()
+        insert(session, 2)
+        session.commit()
+
+    for escape in sql("COMMIT"), sql(" rollback"), lambda s: s.connection().commit(), roll_back_and_go_on:
+        async with begun(store, kind) as transaction:
+            await run(transaction, insert)
+            assert isinstance(await failure_of(transaction, escape), SessionError)
+        async with begun(store, kind) as transaction:
+            await transaction.commit([])
+        assert rows() == []
+
+
+async def test_work_that_a_swallowed_error_undid_is_not_marked_done(url, kind, sql_store, rows):
+    store = sql_store(url)
+
+    def in_a_flush(session):
+        session.add(Row(id=1))
+        session.flush()
+
+    # On SQLite a failed statement undoes nothing else, unless it asks to.
+    in_a_statement = sql("INSERT OR ROLLBACK INTO rows (id) VALUES (1)") if url.startswith("sqlite") else insert
+    for fail in in_a_flush, in_a_statement:
+        for writes in [create(A, "4111")], []:
+            async with begun(store, kind) as transaction:
+                await run(transaction, insert)
+                await failure_of(transaction, fail)
+                with pytest.raises(SessionError, match="begin_nested"):
+                    await transaction.commit(writes)
+            assert (rows(), store.get([A])) == ([], [None])
+
+
+async def test_an_error_in_the_last_flush_or_at_commit_is_the_handlers(url, kind, sql_store, rows):
+    engine, events = engine_for(kind, url, pool_size=1, max_overflow=0)
+    if url.startswith("sqlite"):
+        sa.event.listen(events, "connect", lambda connection, _: connection.cursor().execute("PRAGMA foreign_keys=ON"))
+    store = sql_store(engine)
+    for row in Row(id=1), Row(id=2, parent=99):
+        async with begun(store, kind) as transaction:
+            await run(transaction, insert)
+            transaction.session.add(row)
+            with pytest.raises(sa.exc.IntegrityError) as raised:
+                await transaction.commit([create(A)])
+            assert transaction.blame(raised.value) is raised.value
+    put(store, create(A))
+    assert rows() == []
+
+
+@only_postgres
+async def test_a_lease_renewed_while_the_handler_runs_does_not_stop_its_commit(store, kind, rows):
+    claim = put(store, create(A))
+    async with begun(store, kind) as transaction:
+        await run(transaction, insert)
+        put(store, renew(claim))
+        await transaction.commit([done := update(claim)])
+    assert (rows(), store.get([A])) == ([1], [done.new])
+
+
+@only_postgres
+async def test_the_store_works_while_handlers_hold_the_pool_and_block_their_loop(url, kind, sql_store):
+    store = sql_store(engine_for(kind, url, pool_size=1, max_overflow=0, pool_timeout=0.01)[0])
+    async with begun(store, kind):
+        assert put(store, create(A)) == store.get([A])[0]
+        with pytest.raises(Outage, match="timed out"):
+            await store.begin(kind, RUNNER)
+
+
+async def test_a_hundred_handlers_of_both_kinds_all_get_their_turn(url, sql_store, rows):
+    store = sql_store(url)
+
+    async def handle(n):
+        claim = await RUNNER.in_thread(partial(put, store, create(Address("claims", str(n)))))
+        async with begun(store, (Session, AsyncSession)[n % 2]) as transaction:
+            await run(transaction, partial(insert, id=n))
+            assert await RUNNER.in_thread(partial(store.get, [claim.address])) == [claim]
+            await transaction.commit([update(claim)])
+
+    await asyncio.gather(*map(handle, range(100)))
+    assert rows() == list(range(100))
+
+
+@only_sqlite
+async def test_writers_wait_for_a_handler_on_the_same_file_and_readers_do_not(url, kind, sql_store):
+    store, twin = sql_store(f"{url}?timeout=0"), sql_store(f"{url}?timeout=0")
+    async with begun(store, kind) as transaction:
+        waiting = RUNNER.in_thread(partial(put, twin, create(B)))
+        assert await RUNNER.in_thread(partial(twin.get, [A, B])) == [None, None]
+        assert not waiting.done()
+        await transaction.commit([create(A)])
+    assert [await waiting] == store.get([B])
+
+
+async def test_a_cancelled_begin_leaks_nothing(url, kind, sql_store):
+    engine, _ = engine_for(kind, url, pool_size=1, max_overflow=0)
+    store = sql_store(engine)
+    store.open()
+    for behind_another in False, True:
+        for turns in range(1, 8):
+            first = await store.begin(kind, RUNNER) if behind_another else None
+            second = asyncio.create_task(store.begin(kind, RUNNER))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            second.cancel()
+            with suppress(asyncio.CancelledError):
+                await (await second).close()
+            if first:
+                await first.close()
+            async with asyncio.timeout(20), begun(store, kind) as transaction:
+                await transaction.commit([])
+
+
+async def test_a_handler_cancelled_in_a_query_is_to_blame_and_frees_its_connection(url, sql_store, rows):
+    store = sql_store(url)
+    async with begun(store, AsyncSession) as transaction:
+        await run(transaction, insert)
+        slow = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 500000) SELECT max(i) FROM n"
+        with pytest.raises(TimeoutError) as raised:
+            await asyncio.wait_for(run(transaction, sql(slow)), 0.005)
+        assert transaction.blame(raised.value) is raised.value
+    put(store, create(A))
+    assert rows() == []
+
+
+def wrapped(error):
+    outer = RuntimeError("wrapped")
+    outer.__cause__ = ExceptionGroup("several", [ValueError(), error])
+    return outer
+
+
+@only_postgres
+@pytest.mark.parametrize(
+    ("code", "fault"), [("40001", Conflict), ("40P01", Conflict), ("25006", Outage), ("23505", None)]
+)
+async def test_blame_goes_by_the_error_and_by_whose_connection_raised_it(url, kind, sql_store, code, fault):
+    store = sql_store(url)
+    async with begun(store, kind) as transaction, begun(store, kind) as other:
+        error = await failure_of(transaction, sql(f"DO $$ BEGIN RAISE SQLSTATE '{code}'; END $$"))
+        for raised in error, wrapped(error):
+            assert isinstance(transaction.blame(raised), fault) if fault else transaction.blame(raised) is raised
+            assert other.blame(raised) is raised
+        assert transaction.blame(unrelated := ValueError()) is unrelated
+
+
+@only_postgres
+async def test_a_lost_connection_is_an_outage_in_the_handler_and_in_the_commit(url, kind, sql_store, rows, postgres):
+    store = sql_store(url)
+    async with begun(store, kind) as running, begun(store, kind) as committing:
+        await run(committing, insert)
+        postgres.restart()
+        assert isinstance(running.blame(wrapped(await failure_of(running, insert))), Outage)
+        with pytest.raises(Outage) as raised:
+            await committing.commit([create(A, "4111")])
+        assert "4111" not in str(raised.value)
+    async with begun(store, kind) as transaction:
+        await run(transaction, partial(insert, id=2))
+        await transaction.commit([create(A)])
+    assert rows() == [2]
+
+
+@only_postgres
+async def test_a_serializable_engine_stays_serializable_and_its_loser_is_a_conflict(url, kind, sql_store, rows):
+    store = sql_store(engine_for(kind, url, isolation_level="SERIALIZABLE")[0])
+    async with begun(store, kind) as first, begun(store, kind) as second:
+        for id, transaction in enumerate([first, second]):
+            await run(transaction, sql("SELECT count(*) FROM rows"))
+            await run(transaction, partial(insert, id=id))
+        await first.commit([create(A)])
+        with pytest.raises(Conflict):
+            await second.commit([create(B)])
+    assert rows() == [0]
+
+
+@only_sqlite
+async def test_a_busy_file_is_an_outage_at_begin_and_at_commit(url, kind, sql_store, rows, outsider):
+    store = sql_store(f"{url}?timeout=0.01")
+    store.open()
+    with outsider.engine.connect() as other:
+        other.exec_driver_sql("BEGIN IMMEDIATE")
+        with pytest.raises(Outage, match="locked"):
+            await store.begin(kind, RUNNER)
+    with outsider.engine.connect() as reader:
+        reader.exec_driver_sql("BEGIN")
+        reader.exec_driver_sql("SELECT * FROM rows").all()
+        async with begun(store, kind) as transaction:
+            await run(transaction, insert)
+            with pytest.raises(Outage, match="locked"):
+                await transaction.commit([create(A)])
+    put(store, create(A))
+    assert rows() == []
