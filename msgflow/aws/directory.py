@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from msgflow.aws import limits
 from msgflow.aws.clients import Aws, Json
 from msgflow.aws.errors import AwsError, SetupError
+from msgflow.aws.limits import QueueFacts
 from msgflow.core.resources import Destination
 
 _REGION = re.compile(r"arn:[\w-]+:\w+:([\w-]+):|https://sqs(?:-fips)?\.([\w-]+)\.(?:amazonaws\.com|api\.aws)")
@@ -17,17 +18,6 @@ class Location:
     address: str
     """A queue's URL or a topic's ARN."""
     region: str | None
-
-
-@dataclass(frozen=True)
-class QueueFacts:
-    """What a consumer has to know about its queue."""
-
-    queue: Destination
-    max_bytes: int
-    max_receives: int
-    dlq: Destination
-    dlq_max_bytes: int
 
 
 class Directory:

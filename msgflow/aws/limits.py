@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NotRequired
 
 from typing_extensions import TypedDict
+
+from msgflow.core.resources import Destination
 
 QUEUE_BYTES = 1_048_576
 TOPIC_BYTES = 262_144
@@ -23,6 +26,17 @@ class Attribute(TypedDict):
 
 
 Attributes = Mapping[str, Attribute]
+
+
+@dataclass(frozen=True)
+class QueueFacts:
+    """What a consumer has to know about its queue."""
+
+    queue: Destination
+    max_bytes: int
+    max_receives: int
+    dlq: Destination
+    dlq_max_bytes: int
 
 
 def size_of(body: str, attributes: Attributes) -> int:

@@ -25,6 +25,11 @@ lag = meter.create_histogram(
 held = meter.create_gauge("msgflow.held", "{message}", "Messages waiting in the store for a predecessor")
 
 
+def measuring() -> bool:
+    """Whether an SDK is installed, so that a metric which costs requests is worth taking."""
+    return not type(metrics.get_meter_provider()).__module__.startswith("opentelemetry.metrics")
+
+
 def labels(destination: Destination, operation: str) -> dict[str, str]:
     return {
         "messaging.system": _SYSTEMS[destination.kind],

@@ -1,0 +1,180 @@
+"""One delivery in, one outcome out. The worker, Lambda and the test tools all run this."""
+
+import logging
+import math
+from collections import OrderedDict
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from msgflow.aws import copies, wire
+from msgflow.aws.limits import QueueFacts
+from msgflow.aws.wire import Delivery, Stamp
+from msgflow.core.errors import Outage, Reject
+from msgflow.core.resources import Queue, prefixed
+from msgflow.core.spec import AppSpec
+from msgflow.core.store import Address
+from msgflow.pipeline import verdicts
+from msgflow.pipeline.causes import Cause
+from msgflow.pipeline.drain import Drain
+from msgflow.pipeline.ports import Outcome, Runtime, Turn
+from msgflow.pipeline.records import Held, Line, Listing
+from msgflow.pipeline.report import report, say
+from msgflow.pipeline.routing import Job, Route
+from msgflow.pipeline.run import Effects, Run
+from msgflow.pipeline.step import Step
+from msgflow.pipeline.verdicts import Again, Busy, Dead, Done, Tally, Verdict
+from msgflow.pipeline.work import Records, Row
+
+_TALLIES_KEPT = 50_000
+_PAGE = 100
+_HANDLED = Done("handled")
+
+
+class Pipeline:
+    """One app in one worker. Methods raise Outage or Interrupted when the delivery should simply come again."""
+
+    def __init__(self, app: AppSpec, facts: Mapping[Queue, QueueFacts], runtime: Runtime, resources: Any) -> None:
+        self.app = app
+        self.routes = {route.name: route for route in (Route(app, queue, facts[queue]) for queue in app.queues)}
+        self._runtime = runtime
+        self._resources = resources
+        self._records = app.store and Records(app.name, app.store, runtime)
+        self._drain = self._records and Drain(self._records, self._run, self._revive)
+        self._tallies = OrderedDict[str, Tally]()
+
+    def open(self, route: Route, delivery: Delivery) -> Job:
+        """Decode without I/O. A job with a `pointer` is not complete until it is fetched."""
+        return route.decode(wire.read(delivery))
+
+    async def fetch(self, job: Job) -> Job:
+        if job.pointer is None:
+            return job
+        bucket = self.app.payload_bucket and prefixed(self.app.payload_bucket)
+        try:
+            if job.pointer.s3BucketName != bucket:
+                where = job.pointer.s3BucketName[:100]
+                raise Reject(f"The body is in the S3 bucket {where!r}. To read it, make that the app's payload_bucket.")
+            return job.route.decode(job.letter, await self._runtime.transport.fetch(job.pointer))
+        except Reject as error:
+            return replace(job, pointer=None, fault=Cause("undecodable", ascii(error.reason)[1:-1]))
+
+    async def process(self, job: Job, turn: Turn) -> Outcome:
+        stamp = job.letter.stamp
+        if stamp.wait and not job.route.queue.fifo and await self._copy(job, stamp, stamp.wait):
+            return Outcome("waiting")
+        job = await self.fetch(job)
+        if (job.ignored or stamp.tombstone) and not job.route.blocks:
+            verdict, attempt = Done("ignored"), stamp.attempt
+            report(job, verdict, attempt)
+            return Outcome(verdict.name)
+        if not (self._records and self._drain):
+            return await self._settle(job, *await self._without_store(job, turn))
+        step = Step(self._records, self._run, turn, job)
+        taken = await step.take()
+        if isinstance(taken, Done):
+            report(job, taken, step.attempt)
+            await self._drain.after(step, turn)
+            return Outcome(taken.name)
+        if isinstance(taken, Again | Dead):
+            await self._drain.after(step, turn)
+        return await self._settle(job, taken, step.attempt)
+
+    async def postpone(self, job: Job, seconds: int) -> Outcome:
+        """Put off a message that nobody has claimed. It spends no attempt, nor the last of SQS's receives."""
+        near_backstop = job.letter.delivery.receives * 2 >= job.route.facts.max_receives
+        if near_backstop and not job.route.queue.fifo and await self._copy(job, job.letter.stamp, seconds):
+            return Outcome("postponed")
+        return Outcome("postponed", hide=seconds)
+
+    async def waiting(self) -> AsyncGenerator[Listing, None]:
+        """The lines that wait, soonest due first."""
+        after = ""
+        while self._records:
+            page = await self._records.scan(Listing, self._records.at.waiting, _PAGE, after)
+            for row in page:
+                yield row.value
+            if len(page) < _PAGE:
+                return
+            after = page[-1].address.sort
+
+    async def read_line(self, listing: Listing) -> Row[Line]:
+        assert self._records
+        row = Row(Address(listing.partition, "-"), Line(listing.kind, listing.key))
+        await self._records.load([row])
+        return row
+
+    async def sweep(self, listing: Listing, turn: Turn) -> None:
+        assert self._drain
+        await self._drain.line(await self.read_line(listing), turn)
+
+    async def probe(self) -> None:
+        """Raises Outage while the store does not answer."""
+        if self._records:
+            await self._records.load([Row(self._records.at.entity("probe"), Line("entity", ""))])
+
+    async def _without_store(self, job: Job, turn: Turn) -> tuple[Verdict, int]:
+        sqs_id, clock, random = job.letter.delivery.sqs_id, self._runtime.clock, self._runtime.random
+        tally = self._tallies.get(sqs_id) or Tally.of(job.letter.stamp)
+        async with turn.slot():
+            verdict = verdicts.without_running(job, tally, clock.now(), random.random())
+            try:
+                if verdict is None:
+                    await self._run(turn, job, tally.attempt, job.id, None).execute(self._send)
+                    self._tallies.pop(sqs_id, None)
+                    return _HANDLED, tally.attempt
+            except Outage:
+                raise
+            except Exception as error:
+                verdict = verdicts.after_error(job, tally, error, clock.now(), random.random())
+        self._tallies[sqs_id] = verdict.tally
+        self._tallies.move_to_end(sqs_id)
+        if len(self._tallies) > _TALLIES_KEPT:
+            self._tallies.popitem(last=False)
+        return verdict, tally.attempt
+
+    async def _send(self, effects: Effects) -> None:
+        if effects.packets:
+            await self._runtime.transport.send(effects.packets)
+
+    async def _settle(self, job: Job, verdict: Verdict, attempt: int) -> Outcome:
+        report(job, verdict, attempt)
+        route, delivery = job.route, job.letter.delivery
+        match verdict:
+            case Done(name):
+                return Outcome(name)
+            case Busy(seconds, claimed):
+                seconds = max(1, math.ceil(min(seconds, 2 ** min(delivery.receives - 1, 10))))
+                # A copy would reset the receive count, and a message that kills workers would never be stopped.
+                return Outcome("postponed", hide=seconds) if claimed else await self.postpone(job, seconds)
+            case Again(name, seconds, tally):
+                stamp = replace(job.letter.stamp, attempt=tally.attempt, deferral=tally.deferral)
+                if route.queue.fifo or job.retry.via == "visibility" or not await self._copy(job, stamp, seconds):
+                    return Outcome(name, hide=seconds)
+            case Dead(failure):
+                copy = copies.dead_copy(job.letter, route.facts.dlq, route.facts.dlq_max_bytes, job.key, failure)
+                await self._runtime.transport.send([copy])
+                name, stamp = "dead_lettered", wire.read_stamp(copy.attributes) or job.letter.stamp
+                if not stamp.failure:
+                    say(logging.WARNING, job, attempt, "has no room for its cause, so only this log has it")
+        self._tallies.pop(delivery.sqs_id, None)
+        return Outcome(name)
+
+    async def _copy(self, job: Job, stamp: Stamp, seconds: int) -> bool:
+        """Send a delayed copy, if the message has room for the stamp."""
+        facts = job.route.facts
+        if copy := copies.delayed_copy(job.letter, facts.queue, facts.max_bytes, stamp, seconds):
+            await self._runtime.transport.send([copy])
+        return copy is not None
+
+    async def _revive(self, held: Held) -> Job:
+        letter = wire.read(held.delivery)
+        # The queue may have been renamed since, or the type's handler moved.
+        route = self.routes.get(held.queue) or max(
+            self.routes.values(), key=lambda r: letter.text(wire.TYPE) in r.types
+        )
+        return await self.fetch(route.decode(letter))
+
+    def _run(self, turn: Turn, job: Job, attempt: int, token: str, stored: Any) -> Run:
+        assert job.handler
+        return Run(self.app, self._runtime, self._resources, turn, job, job.handler, attempt, token, stored)

@@ -1,0 +1,60 @@
+"""What the pipeline needs from whoever runs it: the worker, Lambda, or `explore`."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from random import Random
+from typing import Protocol
+
+from msgflow.aws.payloads import Pointer
+from msgflow.aws.wire import Packet
+from msgflow.core.store import Runner
+from msgflow.core.time import Clock
+
+
+class Transport(Protocol):
+    """Every method raises Outage when AWS fails it."""
+
+    async def fit(self, packets: Sequence[Packet], bucket: str | None) -> list[Packet]:
+        """The packets as their destinations will take them. Raises PublishError for one that would be refused."""
+
+    async def send(self, packets: Sequence[Packet]) -> None:
+        """Returns once AWS has confirmed them all, in order per group."""
+
+    async def fetch(self, pointer: Pointer) -> bytes:
+        """Raises Reject if the object is gone or too big."""
+
+
+class Interrupted(Exception):
+    """The worker is stopping, or has lost the delivery, so nothing more may start."""
+
+
+class Turn(Protocol):
+    """One delivery's share of its worker."""
+
+    def slot(self, *, alone: bool = False) -> AbstractAsyncContextManager[object]:
+        """The right to run a handler; with `alone`, while no other runs in the process. May raise Interrupted."""
+
+    def time_left(self) -> float:
+        """The longest that a handler may run from now."""
+
+    def keep(self, until: asyncio.Future[None]) -> None:
+        """A timed-out handler is still running: its slot and its key stay taken until then."""
+
+
+@dataclass(frozen=True)
+class Runtime:
+    transport: Transport
+    runner: Runner
+    clock: Clock
+    random: Random
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What to do with a delivery. Any copy has been confirmed by the time that the pipeline returns one."""
+
+    name: str
+    hide: int | None = None
+    """Seconds to leave it hidden on the queue. None means that it can be deleted."""

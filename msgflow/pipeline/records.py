@@ -1,0 +1,162 @@
+"""The records that the pipeline keeps in a store, and where. Both are a released format."""
+
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, TypeVar
+
+from pydantic import ConfigDict, TypeAdapter, with_config
+from pydantic_core import from_json
+
+from msgflow.aws.wire import Delivery, Packet
+from msgflow.core.errors import Outage
+from msgflow.core.resources import prefixed
+from msgflow.core.store import Address, Record
+from msgflow.core.text import digest, plain
+from msgflow.pipeline.verdicts import Tally
+
+FORMAT = 1
+NEVER = 99_999_999_999.0
+FIXED = "-"
+"""The revision of tickets and listings. They change only together with their line, whose revision guards them."""
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Lease:
+    """Clocks only permit a takeover. Whether a commit lands is decided by the record's revision."""
+
+    worker: str
+    owner: str
+    until: float
+    alone: bool = False
+
+
+@dataclass(frozen=True)
+class Mark:
+    """One message's claim, and then the proof that it is done."""
+
+    lease: Lease | None = None
+    outbox: tuple[Packet, ...] = ()
+    done: bool = False
+    takeovers: int = 0
+    tallies: dict[str, Tally] = field(default_factory=dict)
+    """By SQS MessageId."""
+
+
+@dataclass(frozen=True)
+class Head:
+    """The message that a group waits for."""
+
+    type: str | None
+    id: str
+    body: str | None = None
+    """The body's digest, for a message with no room for a stamp: redrive gives it a new id."""
+    retrying: bool = False
+    """As far as msgflow knows it is still on the queue: nothing has arrived behind it."""
+
+
+@dataclass(frozen=True)
+class Line:
+    """An entity, or a FIFO group in block mode: something whose messages may have to wait their turn."""
+
+    kind: Literal["entity", "group"]
+    key: str
+    lease: Lease | None = None
+    outbox: tuple[Packet, ...] = ()
+    version: int | None = None
+    """An entity's version, or the last position that a group gave out."""
+    versions: dict[str, int] = field(default_factory=dict)
+    """By type, for Latest(per="type")."""
+    state: Any = None
+    head: Head | None = None
+    held: dict[str, int] = field(default_factory=dict)
+    """How many messages are held, by queue."""
+    since: float | None = None
+    """When it began to wait for what it waits for."""
+    reported: bool = False
+    """The present gap has been reported to the DLQ."""
+    due: float | None = None
+    """When the sweeper should look at it. Set, perhaps to NEVER, for as long as it is listed as waiting."""
+
+
+@dataclass(frozen=True)
+class Held:
+    queue: str
+    position: int
+    delivery: Delivery
+    gap_timeout: float = 0
+    retry_at: float = 0
+    dead: bool = False
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """Says that a group holds a message with this type and id."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A line's entry in the app's list of waiting lines, which is ordered by due time."""
+
+    kind: Literal["entity", "group"]
+    key: str
+    queue: str
+    partition: str
+    due: float
+
+
+@with_config(ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants"))
+@dataclass
+class _Stored(Generic[T]):
+    v: int
+    value: T
+
+
+_ADAPTERS: dict[type, TypeAdapter[_Stored[Any]]] = {
+    Mark: TypeAdapter(_Stored[Mark]),
+    Line: TypeAdapter(_Stored[Line]),
+    Held: TypeAdapter(_Stored[Held]),
+    Ticket: TypeAdapter(_Stored[Ticket]),
+    Listing: TypeAdapter(_Stored[Listing]),
+}
+
+
+def encode(value: object) -> str:
+    return _ADAPTERS[type(value)].dump_json(_Stored(FORMAT, value), exclude_defaults=True).decode()
+
+
+def decode(kind: type[T], record: Record) -> T:
+    if not record.data.startswith(f'{{"v":{FORMAT},') and (version := from_json(record.data)["v"]) != FORMAT:
+        raise Outage(f"The store has a record of format {version}, written by a newer msgflow. Upgrade this one.")
+    value: T = _ADAPTERS[kind].validate_json(record.data).value
+    return value
+
+
+class Addresses:
+    """An app's part of the store."""
+
+    def __init__(self, app: str) -> None:
+        self._app = plain(prefixed(app))
+        self.waiting = f"{self._app}#waiting"
+
+    def mark(self, queue: str, type: str | None, id: str) -> Address:
+        return Address(f"{self._app}#mark#{digest(queue, type, id)}", "-")
+
+    def entity(self, key: str) -> Address:
+        return Address(f"{self._app}#entity#{plain(key)}", "-")
+
+    def group(self, queue: str, group: str) -> Address:
+        return Address(f"{self._app}#group#{queue}#{plain(group)}", "-")
+
+    def listing(self, line: Address, due: float) -> Address:
+        return Address(self.waiting, f"{due:015.3f}#{digest(line.partition)}")
+
+    def held_partition(self, line: Address) -> str:
+        return f"{self._app}#held#{digest(line.partition)}"
+
+    def held(self, line: Address, position: int) -> Address:
+        return Address(self.held_partition(line), f"{position + 2**63:020d}")
+
+    def ticket(self, line: Address, type: str | None, id: str) -> Address:
+        return Address(f"{self._app}#ticket#{digest(line.partition, type, id)}", "-")

@@ -1,0 +1,136 @@
+"""Finds a letter's handler and decodes its body. Pure."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import from_json
+
+from msgflow.aws import payloads, wire
+from msgflow.aws.limits import QueueFacts
+from msgflow.aws.payloads import Pointer
+from msgflow.aws.wire import Letter
+from msgflow.core import telemetry
+from msgflow.core.message import shape_of
+from msgflow.core.resources import Queue, short_name
+from msgflow.core.retry import Retry
+from msgflow.core.spec import AppSpec, Handler
+from msgflow.core.text import shorten
+from msgflow.core.versions import Sequential
+from msgflow.pipeline.causes import Cause, describe
+
+MAX_VERSION = 2**63 - 1
+
+
+@dataclass(slots=True)
+class Job:
+    """A letter with its handler and message, or with the reason why it has none."""
+
+    route: "Route"
+    letter: Letter
+    type: str | None = None
+    handler: Handler | None = None
+    message: Any = field(default=None, repr=False)
+    entity: str | None = None
+    version: int | None = None
+    fault: Cause | None = None
+    pointer: Pointer | None = None
+    """Set while the body is still in S3."""
+
+    @property
+    def id(self) -> str:
+        return self.letter.stamp.id
+
+    @property
+    def key(self) -> str | None:
+        group = self.letter.delivery.group if self.route.queue.fifo else None
+        return self.entity or self.letter.stamp.key or group
+
+    @property
+    def ignored(self) -> bool:
+        return self._unknown and self.route.queue.on_unknown == "ignore"
+
+    @property
+    def retry(self) -> Retry:
+        return self.handler.retry if self.handler else self.route.retry
+
+    @property
+    def hopeless(self) -> bool:
+        """No attempt could succeed, unless a later deployment knows the type."""
+        return self.fault is not None and not (self._unknown and self.route.queue.on_unknown == "retry")
+
+    @property
+    def _unknown(self) -> bool:
+        return self.fault is not None and self.fault.reason == "unknown_type"
+
+
+class Route:
+    """One queue of one app."""
+
+    def __init__(self, app: AppSpec, queue: Queue, facts: QueueFacts) -> None:
+        self.queue = queue
+        self.facts = facts
+        self.name = short_name(queue.name)
+        self.retry = app.retry
+        self.handlers = app.handlers_on(queue)
+        self.blocks = queue.on_dead_letter == "block"
+        self.labels = {**telemetry.labels(facts.queue, "process"), "messaging.consumer.group.name": app.name}
+        self.outcomes = Counter[str]()
+        self.types = {
+            name: (handler, TypeAdapter(model))
+            for handler in self.handlers
+            for name, model in handler.signature.types.items()
+        }
+        self._catch_all = next(
+            ((h, TypeAdapter[Any](h.signature.accepts)) for h in self.handlers if not h.signature.types), None
+        )
+
+    def decode(self, letter: Letter, payload: bytes | None = None) -> Job:
+        """Never raises. `payload` is the object that the letter's body points to."""
+        name = letter.text(wire.TYPE)
+        if payload is None and (pointer := payloads.pointer_in(letter.body)):
+            return Job(self, letter, name, pointer=pointer)
+        try:
+            text = letter.body if payload is None else payload.decode()
+            if self.queue.type_field:
+                name = _dig(text, self.queue.type_field) or name
+        except ValueError as error:
+            if payload is not None or (name is None and not self._catch_all):
+                return Job(self, letter, name, fault=Cause("undecodable", f"The body is not JSON: {error}"))
+        if name in self.types:
+            return self._read(letter, text, name, *self.types[name])
+        if name is None and len(self.types) == 1:
+            [(only, reader)] = self.types.items()
+            job = self._read(letter, text, only, *reader)
+            if job.fault is None or not self._catch_all:
+                return job
+        if self._catch_all:
+            return self._read(letter, text, name, *self._catch_all)
+        what = f"the type {shorten(name, 100)!r}" if name else "messages that name no type"
+        return Job(self, letter, name, fault=Cause("unknown_type", f"No handler on {self.name!r} takes {what}."))
+
+    def _read(self, letter: Letter, text: str, name: str | None, handler: Handler, adapter: TypeAdapter[Any]) -> Job:
+        accepts = handler.signature.accepts
+        if accepts is str or accepts is bytes:
+            return Job(self, letter, name, handler, text if accepts is str else text.encode())
+        try:
+            message = adapter.validate_json(text.removeprefix("\ufeff"), by_alias=True, by_name=True)
+            shape = shape_of(message.__class__)
+            job = Job(self, letter, name, handler, message, shape.key(message), shape.version(message))
+            if isinstance(handler.versions, Sequential) and abs(job.version or 0) > MAX_VERSION:
+                raise ValueError("The version does not fit in 64 bits.")
+        except Exception as error:  # A validator of the user's can raise anything.
+            not_json = isinstance(error, ValidationError) and error.errors()[0]["type"] == "json_invalid"
+            return Job(self, letter, name, fault=Cause("undecodable" if not_json else "invalid", describe(error)))
+        return job
+
+
+def _dig(text: str, path: str) -> str | None:
+    node = from_json(text.removeprefix("\ufeff"))
+    for part in path.split("."):
+        if isinstance(node, list):
+            node = node[int(part)] if part.isdecimal() and int(part) < len(node) else None
+        else:
+            node = node.get(part) if isinstance(node, dict) else None
+    return str(node) if isinstance(node, str | int) else None

@@ -1,0 +1,116 @@
+"""Decides what follows a run that did not commit. Pure."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+
+from msgflow.aws.wire import Deferral, Failure, Stamp
+from msgflow.core.errors import Defer, Reject
+from msgflow.core.retry import Retry, wait_after
+from msgflow.pipeline.causes import Cause, describe, trace
+from msgflow.pipeline.routing import Job
+
+
+@dataclass(frozen=True, slots=True)
+class Tally:
+    """What has happened to one SQS message. A copy starts from its stamp, and a redriven one from nothing."""
+
+    attempt: int = 1
+    deferral: Deferral | None = None
+    failure: Failure | None = None
+    """Set once it is bound for the DLQ, so that it does not run again if the move has to be repeated."""
+
+    @classmethod
+    def of(cls, stamp: Stamp) -> "Tally":
+        return cls(stamp.attempt, stamp.deferral)
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    name: str
+    """handled, duplicate, stale, ignored, held or discarded."""
+
+
+@dataclass(frozen=True, slots=True)
+class Busy:
+    """Another worker has the message, its entity or its group, for up to `seconds` more."""
+
+    seconds: float
+    claimed: bool = False
+    """It is the message itself that the other worker has."""
+
+
+@dataclass(frozen=True, slots=True)
+class Again:
+    name: str
+    """retried or deferred."""
+    seconds: int
+    tally: Tally
+    cause: Cause
+
+
+@dataclass(frozen=True, slots=True)
+class Dead:
+    failure: Failure
+
+    @property
+    def tally(self) -> Tally:
+        return Tally(failure=self.failure)
+
+
+Verdict = Done | Busy | Again | Dead
+
+
+def without_running(job: Job, tally: Tally, now: float, chance: float) -> Again | Dead | None:
+    """The verdict on a job whose handler is not to be called."""
+    if tally.failure:
+        return Dead(tally.failure)
+    if job.fault is None:
+        return None
+    return dead(job, job.fault, 0, now) if job.hopeless else after_failure(job, tally, job.fault, now, chance)
+
+
+def after_error(job: Job, tally: Tally, error: BaseException, now: float, chance: float) -> Again | Dead:
+    if isinstance(error, Defer):
+        return _after_defer(job, tally, error, now, chance)
+    if isinstance(error, (Reject, *job.retry.give_up_on)):
+        reason = "rejected" if isinstance(error, Reject) else "gave_up"
+        return dead(job, Cause(reason, describe(error), trace(error)), tally.attempt, now)
+    return after_failure(job, tally, Cause("exhausted", describe(error), trace(error)), now, chance)
+
+
+def after_failure(job: Job, tally: Tally, cause: Cause, now: float, chance: float) -> Again | Dead:
+    if tally.attempt >= job.retry.attempts:
+        return dead(job, cause, tally.attempt, now)
+    seconds = math.ceil(_wait(tally.attempt, job.retry, chance))
+    return Again("retried", seconds, replace(tally, attempt=tally.attempt + 1), cause)
+
+
+def dead(job: Job, cause: Cause, attempts: int, now: float) -> Dead:
+    source = job.route.facts.queue.name
+    return Dead(Failure(cause.reason, cause.error, attempts, now, source, job.type, job.route.blocks, cause.traceback))
+
+
+def _after_defer(job: Job, tally: Tally, defer: Defer, now: float, chance: float) -> Again | Dead:
+    cause = Cause("deferred", describe(defer))
+    past = tally.deferral or Deferral(now)
+    # The waits add up to a floor for the time passed, whatever the clocks of different workers say.
+    left = (job.handler.defer_for if job.handler else 0) - max(now - past.since, past.waited)
+    if left <= 0:
+        return dead(job, cause, tally.attempt, now)
+    wait = _wait(past.times + 1, job.retry, chance) if defer.delay is None else defer.delay
+    # Each return by visibility is a receive. Spread the last ones out, or SQS's backstop would come before defer_for.
+    receives, most = job.letter.delivery.receives, job.route.facts.max_receives
+    if receives * 4 > most:
+        wait = max(wait, left / max(1, most // 2 - receives))
+    seconds = max(1, math.ceil(min(wait, left)))
+    deferral = Deferral(past.since, past.times + 1, past.waited + seconds)
+    return Again("deferred", seconds, replace(tally, deferral=deferral), cause)
+
+
+def _wait(failures: int, policy: Retry, chance: float) -> float:
+    try:
+        return wait_after(failures, policy, chance)
+    except Exception as error:
+        logging.getLogger("msgflow").error("The backoff function failed, so max_delay applies: %s", describe(error))
+        return policy.max_delay

@@ -1,0 +1,209 @@
+"""Polls one queue, as fast as its lanes can take messages."""
+
+import asyncio
+import math
+import time
+
+from msgflow.aws.clients import Aws
+from msgflow.aws.directory import Location
+from msgflow.aws.errors import AwsError, SetupError
+from msgflow.aws.limits import BATCH_ENTRIES
+from msgflow.aws.wire import Delivery
+from msgflow.core.errors import Outage
+from msgflow.core.text import shorten
+from msgflow.pipeline.pipeline import Pipeline
+from msgflow.pipeline.routing import Route
+from msgflow.worker.demand import Demand, needs_single_receives
+from msgflow.worker.lanes import Lanes
+from msgflow.worker.receipts import Receipts
+from msgflow.worker.slots import Floor, Slots
+from msgflow.worker.tasks import Tasks, Warnings, log
+
+_POLL_MARGIN = 3
+_MAX_PAUSE = 20
+_TICK = 0.25
+_SLOW_LANE = 1
+_SHED_KEEPS = 5
+
+
+class Consumer:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        route: Route,
+        at: Location,
+        aws: Aws,
+        renewals: Aws,
+        floor: Floor,
+        poll_seconds: int,
+    ) -> None:
+        queue = route.queue
+        self.pipeline, self.route = pipeline, route
+        self._at, self._aws, self._poll_seconds = at, aws, poll_seconds
+        self._slots = Slots(queue.concurrency, floor)
+        self._demand = Demand(queue.concurrency, queue.fifo)
+        self.receipts = Receipts(at, queue.visibility, aws, renewals, self._pump)
+        self.lanes = Lanes(pipeline, route, self._slots, self.receipts.settle, self._on_outage, self._on_free)
+        self._polls, self._chores = Tasks(), Tasks()
+        self.polling = 0
+        self._dry = False
+        self._warnings, self._rare_warnings = Warnings(10), Warnings(300)
+        self._batch = BATCH_ENTRIES
+        self._poll_failures = 0
+        self._pause, self._resumed_at = 0.0, -math.inf
+        self.problem: str | None = None
+        """Why polling is stalled. Other threads read it."""
+        self.refused: asyncio.Future[SetupError | None] = asyncio.get_running_loop().create_future()
+        """Ends with the first answer to a poll: None, or the reason why this worker can never have one."""
+
+    def start(self) -> None:
+        attempts = max(handler.retry.attempts for handler in self.route.handlers)
+        limit = self.route.facts.max_receives
+        if self.route.queue.fifo and needs_single_receives(limit, attempts):
+            self._batch = 1
+            log.warning(
+                "%s: its maxReceiveCount of %d could dead-letter messages for the failures of those ahead of them, "
+                "so they are received one at a time, which is slow. Raise it to 1000.",
+                *(self.route.name, limit),
+            )
+        self._chores.start(self.receipts.keep_renewing())
+        self._chores.start(self._watch_lanes())
+        self._pump()
+
+    async def stop(self, grace: float) -> None:
+        """The order matters, and docs/architecture.md gives it."""
+        deadline = time.monotonic() + grace
+        self.lanes.close()
+        # An abandoned poll would still take messages, and hide them for a whole visibility timeout.
+        await self._polls.wait(max(grace, self._poll_seconds + 0.5))
+        self._polls.cancel()
+        await self.lanes.tasks.wait(deadline - time.monotonic())
+        if running := list(self.lanes.open):
+            keys = shorten(", ".join(map(ascii, running)), 300)
+            log.warning("%s: out of grace, so these stay on the queue: %s", self.route.name, keys)
+            self.lanes.tasks.cancel()
+            await self.lanes.tasks.wait(1)
+        await self.receipts.finish(max(2, deadline - time.monotonic()))
+        # Renewals stop last: one that lapsed earlier would hand a running message to another worker.
+        self._chores.cancel()
+
+    @property
+    def idle(self) -> bool:
+        return not (self.receipts.count or self.lanes.open or self.polling)
+
+    def wake(self) -> None:
+        """With `poll_seconds` 0, as in a Sandbox, polling rests after an empty reply until this is called."""
+        self._dry = False
+        self._pump()
+
+    def _pump(self) -> None:
+        slots, receipts = self._slots, self.receipts
+        while not (slots.closed or slots.paused or self._dry) and self._demand.wants_poll(
+            self.polling, len(self.lanes.open), receipts.count, receipts.bytes, slots.seconds
+        ):
+            self.polling += 1
+            self._polls.start(self._poll())
+
+    def _on_free(self) -> None:
+        if not self.lanes.open:
+            self.receipts.flush()  # Nothing more is coming to fill the batch.
+        self._pump()
+
+    async def _poll(self) -> None:
+        try:
+            deliveries, received = await self._receive()
+        except Outage as error:
+            await self._poll_failed(error)
+        else:
+            if not self.refused.done():
+                self.refused.set_result(None)
+            self._poll_failures, self.problem = 0, self.problem if self._slots.paused else None
+            self._dry = not (deliveries or self._poll_seconds)
+            receipts = [self.receipts.admit(delivery, received) for delivery in deliveries]
+            lanes = len(self.lanes.open)
+            self.lanes.add(receipts)
+            self._demand.received(self._batch, len(receipts), len(self.lanes.open) - lanes)
+            if self._slots.closed:
+                self.lanes.close()
+        finally:
+            self.polling -= 1
+        self._pump()
+
+    async def _receive(self) -> tuple[list[Delivery], float]:
+        # The first poll does not wait, so that a missing permission shows at once.
+        wait = self._poll_seconds if self.refused.done() else 0
+        params = {
+            "QueueUrl": self._at.address,
+            "MaxNumberOfMessages": self._batch,
+            "WaitTimeSeconds": wait,
+            "VisibilityTimeout": self.route.queue.visibility,
+            "MessageAttributeNames": ["All"],
+            "MessageSystemAttributeNames": ["ApproximateReceiveCount", "MessageGroupId", "SentTimestamp"],
+        }
+        asked = time.monotonic()
+        try:
+            async with asyncio.timeout(wait + _POLL_MARGIN):
+                reply = await self._aws.call("sqs", "receive_message", params, self._at.region)
+        except TimeoutError:
+            raise AwsError(f"SQS did not answer a poll within {wait + _POLL_MARGIN} s.") from None
+        # If this process was frozen while the reply waited, the deliveries are older than they look.
+        return [Delivery.from_sqs(m) for m in reply.get("Messages", ())], min(time.monotonic(), asked + wait + 0.25)
+
+    async def _poll_failed(self, error: Outage) -> None:
+        if isinstance(error, SetupError) and not self.refused.done():
+            self.refused.set_result(error)
+            self.lanes.close()
+            return
+        self._demand.width = 1
+        self._poll_failures += 1
+        self._warnings.warn("poll", f"{self.route.name}: {error} Polling goes on.")
+        if self._poll_failures > 2 or not getattr(error, "code", ""):
+            self.problem = f"{self.route.name}: {error}"
+        until = time.monotonic() + min(_MAX_PAUSE, 0.05 * 2 ** min(self._poll_failures, 10))
+        while time.monotonic() < until and not self._slots.closed:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+
+    def _on_outage(self, error: Outage) -> int:
+        """Stop receiving and starting, so that an outage does not use up the receives of the whole backlog."""
+        self._warnings.warn("outage", f"{self.route.name} is paused, and no attempt is spent: {error}")
+        if not self._slots.paused:
+            relapse = time.monotonic() - self._resumed_at < max(0.25, min(self._pause, 2))
+            self._pause = min(_MAX_PAUSE, self._pause * 2) if relapse else 0.1
+            self._slots.paused = True
+            self._chores.start(self._resume(error))
+        return math.ceil(self._pause)
+
+    async def _resume(self, error: Outage) -> None:
+        while True:
+            if self._pause > 1:
+                self.problem = f"{self.route.name}: {error}"
+            await asyncio.sleep(self._pause)
+            try:
+                await self.pipeline.probe()
+                break
+            except Outage as again:
+                error, self._pause = again, min(5, self._pause * 2)
+        self._slots.paused, self._resumed_at, self.problem = False, time.monotonic(), None
+        self._slots.grant()
+        self._pump()
+
+    async def _watch_lanes(self) -> None:
+        """Make room when slow keys fill the buffer while slots sit idle."""
+        while True:
+            await asyncio.sleep(_TICK)
+            slots, receipts, now = self._slots, self.receipts, time.monotonic()
+            if slots.paused or not slots.free:
+                continue
+            crowded = self._demand.is_full(receipts.count, receipts.bytes, slots.seconds)
+            for key, lane in self.lanes.open.items():
+                pace, waiting = max(lane.pace, now - lane.began), len(lane.waiting)
+                if waiting <= _SHED_KEEPS or waiting * pace < _SLOW_LANE:
+                    continue
+                if waiting * 2 >= receipts.count:
+                    self._rare_warnings.warn(
+                        "hot",
+                        f"{self.route.name}: the hot key {shorten(key, 200)} has most of the messages while "
+                        f"{slots.free} of {slots.size} slots are idle. A key runs one at a time; use a finer one.",
+                    )
+                if crowded and not self.route.queue.fifo:
+                    self.lanes.shed(lane, _SHED_KEEPS, _SHED_KEEPS * pace)

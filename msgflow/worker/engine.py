@@ -1,0 +1,82 @@
+"""What a worker and a Lambda function both set up before their first message."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from random import Random
+from typing import Any, TypeVar
+
+from msgflow.aws.clients import AsyncAws
+from msgflow.aws.gateway import Gateway
+from msgflow.core.errors import ConfigError, Outage
+from msgflow.core.resources import destination_of
+from msgflow.core.spec import AppSpec
+from msgflow.core.store import Runner
+from msgflow.core.time import Clock
+from msgflow.pipeline.pipeline import Pipeline
+from msgflow.pipeline.ports import Runtime
+from msgflow.worker.tasks import log
+from msgflow.worker.transport import BatchingTransport
+
+T = TypeVar("T")
+_START_TRIES = 6
+
+
+class Engine:
+    """Lives on the engine's loop."""
+
+    def __init__(self, runner: Runner, clock: Clock) -> None:
+        # Everything sent was checked against the limits already, so the SDK need not spend CPU on that.
+        self.aws = AsyncAws(parameter_validation=False, max_pool_connections=200, read_timeout=10)
+        # Polls, renewals and deletes repeat on their own terms, which depend on how much visibility is left.
+        self.queues = self.aws.sibling(retries={"total_max_attempts": 1}, read_timeout=30)
+        self.renewals = self.queues.sibling()
+        self.gateway = Gateway(self.aws)
+        self.runtime = Runtime(BatchingTransport(self.gateway), runner, clock, Random())
+
+    async def pipeline(self, app: AppSpec, resources: Any) -> Pipeline:
+        """Raises ConfigError if something that the app needs is missing."""
+        directory = self.gateway.directory
+        facts = {queue: await _patiently(partial(directory.facts, destination_of(queue))) for queue in app.queues}
+        for target in app.publishes:
+            await _patiently(partial(directory.max_bytes, destination_of(target)))
+        if app.store:
+            await _patiently(partial(self.runtime.runner.in_thread, app.store.open))
+        for queue, known in facts.items():
+            receives = max(
+                (h.retry.attempts for h in app.handlers_on(queue) if queue.fifo or h.retry.via != "delay"), default=0
+            )
+            if known.max_receives < receives:
+                log.warning(
+                    "%s: SQS dead-letters a message after %d receives, before its %d attempts are used and without "
+                    "a cause. Raise the queue's maxReceiveCount to 1000.",
+                    *(known.queue.name, known.max_receives, receives),
+                )
+        return Pipeline(app, facts, self.runtime, resources)
+
+    async def close(self) -> None:
+        for aws in (self.aws, self.queues, self.renewals):
+            await aws.close()
+
+
+@asynccontextmanager
+async def lifespan_of(app: AppSpec) -> AsyncIterator[Any]:
+    if app.lifespan is None:
+        yield None
+    else:
+        async with app.lifespan() as resources:
+            yield resources
+
+
+async def _patiently(action: Callable[[], Awaitable[T]]) -> T:
+    """A worker that starts during a blip waits it out. One that is pointed at nothing says so."""
+    for failures in range(_START_TRIES - 1):
+        try:
+            return await action()
+        except ConfigError:
+            raise
+        except Outage as error:
+            log.warning("%s Trying again.", error)
+            await asyncio.sleep(0.1 * 2**failures)
+    return await action()

@@ -1,0 +1,58 @@
+"""A worker as a whole process: signals, logging and the exit."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+
+from msgflow.worker.tasks import log
+from msgflow.worker.worker import Worker
+
+_OVERTIME = 4  # Seconds past the grace period, in which the last deletes and hand-backs go out.
+
+
+def run_process(worker: Worker, *, on_stop: Callable[[], None] | None = None) -> None:
+    """Blocks until the worker has stopped. `on_stop` is called once no further poll will begin."""
+    if not log.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+        log.addHandler(handler)
+        log.setLevel(log.level or logging.INFO)
+    signalled, ended = threading.Event(), threading.Event()
+
+    def on_signal(number: int, _: object) -> None:
+        if signalled.is_set() and number == signal.SIGINT:
+            _exit_now(128 + number)
+        signalled.set()
+
+    def watch() -> None:
+        signalled.wait()
+        worker.stop()
+        if on_stop and not ended.is_set() and worker.stopping.wait(worker.grace):
+            while not ended.wait(0.05) and worker.polling:
+                on_stop()
+        if not ended.wait(worker.grace + _OVERTIME):
+            log.warning("A handler or a lifespan is still running after the grace period. Exiting without it.")
+            _exit_now(0)
+
+    main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, on_signal) for number in (signal.SIGTERM, signal.SIGINT) if main}
+    threading.Thread(target=watch, name="msgflow-signals", daemon=True).start()
+    try:
+        asyncio.run(worker.serve())
+    finally:
+        ended.set()
+        signalled.set()
+        for number, former in previous.items():
+            signal.signal(number, former)
+
+
+def _exit_now(code: int) -> None:
+    """Safe at any instruction: whatever is not settled comes again."""
+    try:
+        sys.stdout.flush()
+    finally:
+        os._exit(code)

@@ -1,0 +1,161 @@
+"""Keeps deliveries hidden from receive to settle, and settles them."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from msgflow.aws.clients import Aws
+from msgflow.aws.directory import Location
+from msgflow.aws.errors import AwsError
+from msgflow.aws.limits import BATCH_ENTRIES
+from msgflow.aws.wire import Delivery
+from msgflow.core.resources import MAX_HIDDEN
+from msgflow.worker.batcher import Batcher
+from msgflow.worker.tasks import Tasks, Warnings
+
+_DELETE_LINGER, _HIDE_LINGER = 0.025, 0.002
+_CALL_SECONDS = 10
+_TRIES = 8
+_DEAD_HANDLE = ("ReceiptHandleIsInvalid", "InvalidParameterValue", "MessageNotInflight")
+
+
+@dataclass(eq=False, slots=True)
+class Receipt:
+    """One delivery in this worker's hands. Times are monotonic."""
+
+    delivery: Delivery
+    received: float
+    hidden_until: float
+    renewal: asyncio.Task[None] | None = None
+    settled: asyncio.Future[None] | None = None
+
+    @property
+    def lost(self) -> bool:
+        """SQS may have given it to another worker."""
+        return time.monotonic() >= self.hidden_until
+
+
+_Entry = tuple[Receipt, int | None]
+
+
+class Receipts:
+    """One queue's. Renewals go through `renewals`, whose connections nothing else can use up."""
+
+    def __init__(self, at: Location, visibility: int, aws: Aws, renewals: Aws, on_settled: Callable[[], None]) -> None:
+        self._at, self._visibility = at, visibility
+        self._aws, self._renewals = aws, renewals
+        self._on_settled = on_settled
+        self._tasks = Tasks()
+        self._warnings = Warnings(10)
+        self._deletes = Batcher[_Entry](self._settle_batch, _DELETE_LINGER, self._tasks)
+        self._hides = Batcher[_Entry](self._settle_batch, _HIDE_LINGER, self._tasks)
+        self._renewing: set[Receipt] = set()
+        self.count = 0
+        self.bytes = 0
+
+    def admit(self, delivery: Delivery, received: float) -> Receipt:
+        receipt = Receipt(delivery, received, received + self._visibility)
+        self._renewing.add(receipt)
+        self.count += 1
+        self.bytes += len(delivery.body)
+        return receipt
+
+    def settle(self, receipt: Receipt, hide: int | None) -> asyncio.Future[None]:
+        """Delete the delivery, or leave it hidden for `hide` seconds. The future ends when that is done or given up."""
+        receipt.settled = asyncio.get_running_loop().create_future()
+        if hide is None:
+            self._deletes.add((receipt, None))
+        else:
+            self._renewing.discard(receipt)
+            self._hides.add((receipt, hide))
+        return receipt.settled
+
+    def flush(self) -> None:
+        self._deletes.flush()
+        self._hides.flush()
+
+    async def finish(self, timeout: float) -> None:
+        self.flush()
+        await self._tasks.wait(timeout)
+        self._tasks.cancel()
+
+    async def keep_renewing(self) -> None:
+        """A third of the way in, which leaves time for more tries if a renewal fails or hangs."""
+        while True:
+            await asyncio.sleep(min(1, self._visibility / 10))
+            threshold = time.monotonic() + self._visibility * 2 / 3
+            due = [r for r in self._renewing if r.hidden_until < threshold and r.renewal is None]
+            for start in range(0, len(due), BATCH_ENTRIES):
+                batch = due[start : start + BATCH_ENTRIES]
+                task = self._tasks.start(self._renew(batch))
+                for receipt in batch:
+                    receipt.renewal = task
+
+    async def _renew(self, batch: list[Receipt]) -> None:
+        asked = time.monotonic()
+        entries = [(receipt, _within_cap(receipt, self._visibility)) for receipt in batch]
+        results = await self._call(self._renewals, entries, min(_CALL_SECONDS, max(0.5, self._visibility / 5)))
+        for (receipt, seconds), result in zip(entries, results, strict=True):
+            receipt.renewal = None
+            if result:
+                receipt.hidden_until = asked + seconds
+            elif result is False:
+                receipt.hidden_until = 0
+            if result is False or seconds < self._visibility:
+                self._renewing.discard(receipt)
+
+    async def _settle_batch(self, entries: list[_Entry]) -> None:
+        # A renewal that landed afterwards would replace the delay that is set here.
+        if renewals := {receipt.renewal for receipt, hide in entries if receipt.renewal and hide is not None}:
+            await asyncio.wait(renewals)
+        for failures in range(_TRIES):
+            if failures:
+                await asyncio.sleep(0.025 * 2**failures)
+            capped = [(receipt, hide and _within_cap(receipt, hide)) for receipt, hide in entries]
+            results = await self._call(self._aws, capped, min(_CALL_SECONDS, 2 + failures))
+            undecided = []
+            for entry, result in zip(entries, results, strict=True):
+                if result is None and failures + 1 < _TRIES:
+                    undecided.append(entry)
+                else:
+                    self._forget(entry[0])
+            self._on_settled()
+            if not (entries := undecided):
+                return
+
+    def _forget(self, receipt: Receipt) -> None:
+        self._renewing.discard(receipt)
+        self.count -= 1
+        self.bytes -= len(receipt.delivery.body)
+        if receipt.settled and not receipt.settled.done():
+            receipt.settled.set_result(None)
+
+    async def _call(self, aws: Aws, entries: Sequence[_Entry], timeout: float) -> list[bool | None]:
+        """For each entry: True if it was done, False if the handle is dead, None if it is worth another try."""
+        action = "delete_message_batch" if entries[0][1] is None else "change_message_visibility_batch"
+        batch: list[dict[str, Any]] = [
+            {"Id": str(index), "ReceiptHandle": receipt.delivery.receipt}
+            | ({} if seconds is None else {"VisibilityTimeout": seconds})
+            for index, (receipt, seconds) in enumerate(entries)
+        ]
+        results: list[bool | None] = [None] * len(entries)
+        try:
+            async with asyncio.timeout(timeout):
+                reply = await aws.call("sqs", action, {"QueueUrl": self._at.address, "Entries": batch}, self._at.region)
+        except (AwsError, TimeoutError) as error:
+            self._warnings.warn(action, str(error) or f"SQS did not answer {action} within {timeout:g} s.")
+            return results
+        for entry in reply.get("Successful", ()):
+            results[int(entry["Id"])] = True
+        for entry in reply.get("Failed", ()):
+            if entry["Code"].endswith(_DEAD_HANDLE):
+                results[int(entry["Id"])] = False
+        return results
+
+
+def _within_cap(receipt: Receipt, seconds: int) -> int:
+    """SQS refuses to hide a delivery past 12 hours from its receipt."""
+    return max(0, min(seconds, math.floor(MAX_HIDDEN - 30 - (time.monotonic() - receipt.received))))

@@ -1,0 +1,145 @@
+"""The AWS Lambda entry: the worker's lanes and pipeline, without its polling."""
+
+import asyncio
+import base64
+import math
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from typing import Any
+
+from msgflow.aws.limits import Attribute
+from msgflow.aws.wire import Delivery
+from msgflow.core.errors import ConfigError, Outage
+from msgflow.core.resources import short_name
+from msgflow.core.spec import AppSpec
+from msgflow.core.time import SystemClock
+from msgflow.pipeline.pipeline import Pipeline
+from msgflow.pipeline.routing import Route
+from msgflow.worker.bridge import Bridge, EngineThread
+from msgflow.worker.engine import Engine, lifespan_of
+from msgflow.worker.lanes import Lanes
+from msgflow.worker.receipts import Receipt, Receipts
+from msgflow.worker.slots import Floor, Slots
+from msgflow.worker.sweeper import Sweeper
+from msgflow.worker.tasks import Warnings
+
+_RESERVE = 1  # Seconds kept back from the handlers, to record a timeout and to answer.
+_AFTER_OUTAGE = 20
+
+
+class LambdaEntry:
+    """Lives as long as the execution environment, and so do the lifespan, the loop and the clients."""
+
+    def __init__(self, app: AppSpec) -> None:
+        self._app = app
+        self._loop = asyncio.Runner()
+        self._thread = EngineThread()
+        self._lifespan = AsyncExitStack()
+        self._entered: tuple[Bridge, Any] | None = None
+        self._engine: Engine | None = None
+        self._pipeline: Pipeline | None = None
+
+    def invoke(self, event: Mapping[str, Any], context: Any) -> dict[str, Any]:
+        left = context.get_remaining_time_in_millis() / 1000 if context else math.inf
+        failed = self._loop.run(self._invoke(event.get("Records"), time.monotonic() + left))
+        return {"batchItemFailures": [{"itemIdentifier": id} for id in failed]}
+
+    async def _invoke(self, records: Sequence[Mapping[str, Any]] | None, deadline: float) -> list[str]:
+        if self._entered is None:
+            resources = await self._lifespan.enter_async_context(lifespan_of(self._app))
+            self._entered = Bridge(), resources
+        failed: list[str] = await self._thread.run(self._handle(*self._entered, records, deadline))
+        return failed
+
+    async def _handle(
+        self, bridge: Bridge, resources: Any, records: Sequence[Mapping[str, Any]] | None, deadline: float
+    ) -> list[str]:
+        engine = self._engine = self._engine or Engine(bridge, SystemClock())
+        pipeline = self._pipeline = self._pipeline or await engine.pipeline(self._app, resources)
+        floor, batches = Floor(), {}
+        for route in pipeline.routes.values():
+            at = await engine.gateway.directory.locate(route.facts.queue)
+            receipts = Receipts(at, route.queue.visibility, engine.queues, engine.renewals, lambda: None)
+            batches[route.facts.queue.name] = _Batch(pipeline, route, receipts, floor, deadline)
+        if records is None:
+            sweeper = Sweeper(pipeline, {batch.name: batch.lanes for batch in batches.values()}, engine.runtime)
+            await sweeper.purge()
+            await sweeper.sweep()
+        for name, deliveries in _by_queue(records or (), batches).items():
+            batches[name].add(deliveries)
+        await asyncio.gather(*(batch.finish() for batch in batches.values()))
+        failed = {id for batch in batches.values() for id in batch.unsettled.values()}
+        return [id for id in dict.fromkeys(record["messageId"] for record in records or ()) if id in failed]
+
+
+class _Batch:
+    """Lambda deletes whatever the reply does not list, and keeps the batch hidden while the function runs."""
+
+    def __init__(self, pipeline: Pipeline, route: Route, receipts: Receipts, floor: Floor, deadline: float) -> None:
+        self.name = route.name
+        self._receipts, self._deadline = receipts, deadline
+        self._slots = Slots(route.queue.concurrency, floor)
+        self._slots.deadline = deadline - _RESERVE
+        self._slots.least = 2 - _RESERVE
+        self._warnings = Warnings(10)
+        self.lanes = Lanes(pipeline, route, self._slots, self._settle, self._on_outage, lambda: None)
+        self.unsettled: dict[Receipt, str] = {}
+        self._earliest = 0
+
+    def add(self, deliveries: Sequence[Delivery]) -> None:
+        receipts = [self._receipts.admit(delivery, time.monotonic()) for delivery in deliveries]
+        for receipt in receipts:
+            receipt.hidden_until = math.inf
+            self.unsettled[receipt] = receipt.delivery.sqs_id
+        self.lanes.add(receipts)
+
+    async def finish(self) -> None:
+        await self.lanes.tasks.wait(self._left(_RESERVE / 2))
+        self.lanes.tasks.cancel()
+        await self.lanes.tasks.wait(self._left(_RESERVE / 3))
+        await self._receipts.finish(self._left(_RESERVE / 5))
+
+    def _left(self, reserve: float) -> float:
+        return min(3600, self._deadline - reserve - time.monotonic())
+
+    def _settle(self, receipt: Receipt, hide: int | None) -> asyncio.Future[None]:
+        if hide is not None:
+            return self._receipts.settle(receipt, max(hide, self._earliest))
+        del self.unsettled[receipt]
+        done = asyncio.get_running_loop().create_future()
+        done.set_result(None)
+        return done
+
+    def _on_outage(self, error: Outage) -> int:
+        """Lambda cannot pause its polling, so the whole batch stays away for a while."""
+        self._warnings.warn("outage", f"{self.name}: the batch is put off, and no attempt is spent: {error}")
+        self._earliest = _AFTER_OUTAGE
+        self.lanes.close()
+        return _AFTER_OUTAGE
+
+
+def _by_queue(records: Sequence[Mapping[str, Any]], known: Mapping[str, object]) -> dict[str, list[Delivery]]:
+    found: dict[str, list[Delivery]] = {}
+    for record in records:
+        if (name := short_name(record.get("eventSourceARN", ""))) not in known:
+            raise ConfigError(
+                f"The function was invoked for {name or 'something other than SQS'!r}, but its handlers read "
+                f"{', '.join(known)}. Check the event source mapping and MSGFLOW_PREFIX."
+            )
+        attributes = {key: _attribute(value) for key, value in (record.get("messageAttributes") or {}).items()}
+        message = {
+            "MessageId": record["messageId"],
+            "ReceiptHandle": record["receiptHandle"],
+            "Body": record["body"],
+            "Attributes": record.get("attributes", {}),
+            "MessageAttributes": attributes,
+        }
+        found.setdefault(name, []).append(Delivery.from_sqs(message))
+    return found
+
+
+def _attribute(value: Mapping[str, Any]) -> Attribute:
+    if value.get("binaryValue"):
+        return {"DataType": value["dataType"], "BinaryValue": base64.b64decode(value["binaryValue"])}
+    return {"DataType": value["dataType"], "StringValue": value["stringValue"]}
