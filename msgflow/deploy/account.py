@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgflow.aws.clients import BlockingAws, run_blocking
 from msgflow.aws.directory import Directory
@@ -11,8 +11,7 @@ from msgflow.core.resources import Destination
 from msgflow.deploy.plan import Json, Ref
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     service: str
     action: str
     params: Json
@@ -62,10 +61,10 @@ class Account:
                 return None
             raise
 
-    def read(self, service: str, action: str, params: Json, *, absent: str = "") -> Json | None:
+    def read(self, call: Call, *, absent: str = "") -> Json | None:
         """None if the resource does not exist, or AWS answers with the error code `absent`."""
         try:
-            return self.aws.request(service, action, params)
+            return self.aws.request(*call)
         except AwsError as error:
             if error.missing or (absent and error.code == absent):
                 return None

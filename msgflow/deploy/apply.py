@@ -62,9 +62,9 @@ def carry_out(findings: Sequence[Finding], aws: BlockingAws) -> None:
     )
     for call in (call for finding in findings for call in finding.calls):
         if call.service == "dynamodb" and call.action != "create_table":
-            patiently(aws.request, call.service, call.action, call.params, call.region)
+            patiently(aws.request, *call)
         else:
-            aws.request(call.service, call.action, call.params, call.region)
+            aws.request(*call)
 
 
 def _survey(plan: Plan, account: Account, everything: bool) -> Iterator[Finding]:

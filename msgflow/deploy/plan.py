@@ -1,5 +1,6 @@
 """What a set of apps needs on AWS. The templates, `apply` and `check` all start from here. No I/O."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,6 +11,7 @@ from msgflow.core.checks import check_together
 from msgflow.core.errors import ConfigError
 from msgflow.core.resources import Queue, Topic, prefixed, short_name
 from msgflow.core.spec import AppSpec
+from msgflow.stores.dynamo import DynamoStore
 
 Json = dict[str, Any]
 
@@ -19,7 +21,7 @@ MAX_RECEIVES = 1000
 PAYLOAD_DAYS = 60
 TABLE_KEYS = {"pk": "HASH", "sk": "RANGE"}
 TTL_ATTRIBUTE = "expires"
-_MAX_QUEUE_NAME = 80
+MAX_QUEUE_NAME = 80
 _MAX_FILTER_COMBINATIONS = 150
 
 
@@ -39,6 +41,11 @@ class Ref:
     def live(self) -> str:
         """The reference in the environment that MSGFLOW_PREFIX selects."""
         return self.name if self.external else prefixed(self.name)
+
+    @property
+    def region(self) -> str | None:
+        """Of an ARN."""
+        return self.name.split(":")[3] if self.name.startswith("arn:") else None
 
     @property
     def dlq(self) -> "Ref":
@@ -93,6 +100,7 @@ class AppPlan:
     table: Ref | None
     bucket: Ref | None
     sweeps: bool
+    holds_messages: bool
 
 
 @dataclass(frozen=True)
@@ -137,15 +145,19 @@ def plan_for(specs: Sequence[AppSpec]) -> Plan:
 
 
 def check_dlq_name(name: str) -> None:
-    if len(name) > _MAX_QUEUE_NAME:
+    if len(name) > MAX_QUEUE_NAME:
         raise ConfigError(
-            f"The DLQ's name {name!r} is longer than the {_MAX_QUEUE_NAME} characters that SQS allows. "
+            f"The DLQ's name {name!r} is longer than the {MAX_QUEUE_NAME} characters that SQS allows. "
             "Shorten the queue's name or the prefix."
         )
 
 
 def _app(spec: AppSpec) -> AppPlan:
-    table = _table(spec)
+    table = spec.store.table if isinstance(spec.store, DynamoStore) else None
+    if spec.payload_bucket is not None and not re.fullmatch(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]", spec.payload_bucket):
+        raise ConfigError(
+            f"{spec.payload_bucket!r} cannot name a bucket. Use 3 to 63 lower-case letters, digits and -."
+        )
     return AppPlan(
         spec.name,
         tuple(_queue(spec, queue) for queue in sorted(spec.queues, key=_ref)),
@@ -153,15 +165,8 @@ def _app(spec: AppSpec) -> AppPlan:
         Ref("table", table, ":" in table) if table else None,
         Ref("bucket", spec.payload_bucket) if spec.payload_bucket else None,
         sweeps=bool(spec.handlers) and spec.store is not None,
+        holds_messages=spec.holds_messages,
     )
-
-
-def _table(spec: AppSpec) -> str | None:
-    try:
-        from msgflow.stores.dynamo import DynamoStore
-    except ImportError:
-        return None
-    return spec.store.table if isinstance(spec.store, DynamoStore) else None
 
 
 def _queue(spec: AppSpec, queue: Queue) -> QueuePlan:

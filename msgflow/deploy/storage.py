@@ -19,7 +19,7 @@ def table(account: Account, ref: Ref) -> Iterator[Finding]:
     name = {"TableName": ref.live}
     expire = Call("dynamodb", "update_time_to_live", name | {"TimeToLiveSpecification": TTL})
     protect = Call("dynamodb", "update_continuous_backups", name | {"PointInTimeRecoverySpecification": RECOVERY})
-    if (live := account.read("dynamodb", "describe_table", name)) is None:
+    if (live := account.read(Call("dynamodb", "describe_table", name, ref.region))) is None:
         if ref.external:
             yield Finding("problem", str(ref), "does not exist. It is external: have its owner deploy it.")
         else:
@@ -51,13 +51,13 @@ def bucket(account: Account, ref: Ref, days: int) -> Iterator[Finding]:
     def set_rules(*rules: Json) -> Call:
         return Call("s3", "put_bucket_lifecycle_configuration", name | {"LifecycleConfiguration": {"Rules": rules}})
 
-    if account.read("s3", "head_bucket", name, absent="404") is None:
+    if account.read(Call("s3", "head_bucket", name), absent="404") is None:
         # S3 refuses to be told its default region. New buckets are private and encrypted.
         place = {"CreateBucketConfiguration": {"LocationConstraint": account.region}}
         create = Call("s3", "create_bucket", name if account.region == "us-east-1" else name | place)
         yield Finding("create", str(ref), calls=(create, set_rules(ours)))
         return
-    live = account.read("s3", "get_bucket_lifecycle_configuration", name, absent="NoSuchLifecycleConfiguration")
+    live = account.read(Call("s3", "get_bucket_lifecycle_configuration", name), absent="NoSuchLifecycleConfiguration")
     rules = live["Rules"] if live else []
     for rule in rules:
         covers_all = not (rule.get("Prefix") or any(rule.get("Filter", {}).values()))

@@ -1,0 +1,114 @@
+"""`msgflow infra`: templates, and the live account against the declarations."""
+
+import json
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING
+
+import click
+
+from msgflow.cli import common
+from msgflow.cli.common import apps_argument, example, shared_options, yes_option
+
+if TYPE_CHECKING:
+    from msgflow.deploy.account import Finding
+    from msgflow.deploy.stack import Stack
+
+
+@click.group(epilog=example("msgflow infra apply shop.apps:app", "msgflow infra terraform shop.apps:app"))
+def infra() -> None:
+    """Create the apps' resources, or print a template for them."""
+
+
+def _template_options(command: Callable[..., None]) -> Callable[..., None]:
+    key = click.option("--kms-key", metavar="ARN", help="Encrypt with this key of yours.")
+    tag = click.option("--tag", "tags", metavar="K=V", multiple=True, help="Tag the resources. May be repeated.")
+    return apps_argument(key(tag(shared_options(command))))
+
+
+@infra.command(epilog=example("msgflow infra cloudformation shop.apps:app --tag team=shop > stack.json"))
+@_template_options
+def cloudformation(apps: Sequence[str], kms_key: str | None, tags: Sequence[str], as_json: bool) -> None:
+    """Print a CloudFormation template. Nothing calls AWS."""
+    from msgflow.deploy.cloudformation import cloudformation
+
+    _print(cloudformation(_stack(apps, kms_key, tags)), as_json)
+
+
+@infra.command(epilog=example("msgflow infra terraform shop.apps:app > shop/main.tf.json"))
+@_template_options
+def terraform(apps: Sequence[str], kms_key: str | None, tags: Sequence[str], as_json: bool) -> None:
+    """Print a Terraform module, to save as a .tf.json file. Nothing calls AWS."""
+    from msgflow.deploy.terraform import terraform
+
+    _print(terraform(_stack(apps, kms_key, tags)), as_json)
+
+
+@infra.command(epilog=example("MSGFLOW_PREFIX=staging- msgflow infra apply shop.apps:app"))
+@apps_argument
+@yes_option
+@shared_options
+def apply(apps: Sequence[str], yes: bool, as_json: bool) -> None:
+    """Create and update the apps' resources. It never deletes.
+
+    Alarms, IAM policies and Lambda's wiring are left to the templates.
+    """
+    from msgflow.deploy.account import Account
+    from msgflow.deploy.apply import carry_out, refuse_blockers, survey
+    from msgflow.deploy.plan import plan_for
+
+    plan, aws = plan_for(common.load_apps(apps)), common.connect()
+    findings = survey(plan, Account(aws))
+    refuse_blockers(findings)
+    if changes := [finding for finding in findings if finding.calls]:
+        common.confirm(aws, "Make these changes", {f"{n}.": str(each) for n, each in enumerate(changes, 1)}, yes=yes)
+        carry_out(changes, aws)
+    _report(findings if as_json else [finding for finding in findings if not finding.calls], as_json)
+    if not as_json:
+        common.say(f"Made {len(changes)} change{'s' * (len(changes) > 1)}." if changes else "Nothing to change.")
+    if len(changes) < len(findings):
+        sys.exit(common.INCOMPLETE)
+
+
+@infra.command(epilog=example("msgflow infra check shop.apps:app"))
+@apps_argument
+@shared_options
+def check(apps: Sequence[str], as_json: bool) -> None:
+    """Report drift and dangerous settings, and exit with 1 if there are any. It changes nothing."""
+    from msgflow.deploy.account import Account
+    from msgflow.deploy.apply import check
+    from msgflow.deploy.plan import plan_for
+
+    findings = check(plan_for(common.load_apps(apps)), Account(common.connect()))
+    _report(findings, as_json)
+    if not as_json and any(finding.calls for finding in findings):
+        common.say("To make these changes, deploy the template again or run `msgflow infra apply`.")
+    if any(finding.kind != "unchecked" for finding in findings):
+        sys.exit(common.FAILED)
+    if not as_json:
+        common.say("No drift and no dangerous setting was found.")
+
+
+def _stack(apps: Sequence[str], kms_key: str | None, tags: Sequence[str]) -> "Stack":
+    from msgflow.deploy.plan import plan_for
+    from msgflow.deploy.stack import Stack
+
+    pairs = [tag.partition("=") for tag in tags]
+    if not all(equals for _, equals, _ in pairs):
+        raise click.BadParameter("write it as KEY=VALUE.", param_hint="--tag")
+    with redirect_stdout(sys.stderr):  # What a module prints as it is imported would spoil the template.
+        specs = common.load_apps(apps)
+    return Stack(plan_for(specs), kms_key, {key: value for key, _, value in pairs})
+
+
+def _print(template: Mapping[str, object], as_json: bool) -> None:
+    click.echo(json.dumps(template, indent=None if as_json else 2))
+
+
+def _report(findings: Sequence["Finding"], as_json: bool) -> None:
+    for finding in findings:
+        if as_json:
+            common.say_json({"kind": finding.kind, "resource": finding.resource, "detail": finding.detail})
+        else:
+            common.say(str(finding))

@@ -1,0 +1,231 @@
+"""The plan as the parts of a template, in CloudFormation's vocabulary. Both renderers start from here."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from msgflow.core.errors import ConfigError
+from msgflow.deploy import iam, queue_policy, storage
+from msgflow.deploy.plan import MAX_QUEUE_NAME, AppPlan, Json, Plan, QueuePlan, Ref, check_dlq_name
+from msgflow.deploy.values import (
+    PREFIX,
+    Here,
+    Id,
+    IfSet,
+    Joined,
+    Made,
+    Parameter,
+    Value,
+    arn_of,
+    arn_start,
+    id_of,
+    name_of,
+    written,
+)
+
+FORMAT = 1
+STATEFUL = ("SQS::Queue", "SNS::Topic", "DynamoDB::Table", "S3::Bucket")
+TAGGED = (*STATEFUL, "CloudWatch::Alarm")
+
+_KEY_ARN = re.compile(r"arn:[a-z-]+:kms:[a-z0-9-]+:\d{12}:key/[A-Za-z0-9-]+")
+_TAG_KEY, _TAG_VALUE = re.compile(r"(?!aws:)[\w +=.:/@-]{1,128}", re.IGNORECASE), re.compile(r"[\w +=.:/@-]{0,256}")
+_MAX_TAGS = 50
+_MAX_BUCKET_NAME = 63
+_MAX_POLICY = 6144
+
+_ALARM_TOPIC = Parameter(("alarm", "topic"), "The ARN of an SNS topic that the alarms notify.", "", "(arn:.+)?", off="")
+_MAX_AGE = Parameter(("max", "age"), "Alarm when a queue's oldest message is older, in seconds.", "3600", "[0-9]+")
+_PRIVATE = dict.fromkeys(("BlockPublicAcls", "BlockPublicPolicy", "IgnorePublicAcls", "RestrictPublicBuckets"), True)
+
+
+@dataclass(frozen=True)
+class Resource:
+    type: str
+    properties: Json
+    when: Parameter | None = None
+    """It exists only while this parameter is on."""
+    after: tuple[Id, ...] = ()
+
+
+class Stack:
+    def __init__(self, plan: Plan, kms_key: str | None = None, tags: Mapping[str, str] | None = None) -> None:
+        self.kms_key, self.tags = kms_key, dict(sorted((tags or {}).items()))
+        self.description = f"msgflow (format {FORMAT}): {', '.join(app.name for app in plan.apps)}"[:1024]
+        self.resources: dict[Id, Resource] = {}
+        self.outputs: dict[Id, Value] = {}
+        self._check_options()
+        self._made: set[Ref] = set()
+        self._dlqs: dict[Ref, str | Joined] = {}
+        for topic in plan.topics:
+            if not topic.ref.external:
+                key = {"KmsMasterKeyId": kms_key} if kms_key else {}
+                self._add_named(topic.ref, "SNS::Topic", {"TopicName": name_of(topic.ref), **topic.attributes, **key})
+        for queue in plan.queues:
+            (self._refer_to_queue if queue.ref.external else self._add_queue)(queue)
+        for table in plan.tables:
+            if not table.external:
+                self._add_table(table)
+        for bucket, days in plan.buckets.items():
+            self._add_bucket(bucket, days)
+        for app in plan.apps:
+            self._add_policies(app)
+            self._add_lambda(app)
+        if not self.resources:
+            raise ConfigError("These apps need nothing on AWS. Give one a handler, or something that it publishes to.")
+        self.prefix = _prefix(plan, self._made)
+
+    def _check_options(self) -> None:
+        if self.kms_key is not None and not _KEY_ARN.fullmatch(self.kms_key):
+            raise ConfigError(f"{self.kms_key!r} is not a KMS key's ARN. IAM needs arn:aws:kms:REGION:ACCOUNT:key/ID.")
+        if len(self.tags) > _MAX_TAGS:
+            raise ConfigError(f"AWS allows {_MAX_TAGS} tags on a resource. Drop {len(self.tags) - _MAX_TAGS}.")
+        for key, value in self.tags.items():
+            if not (_TAG_KEY.fullmatch(key) and _TAG_VALUE.fullmatch(value)):
+                raise ConfigError(
+                    f"AWS would refuse the tag {key!r}. Use letters, digits, spaces and _ + = . : / @ -, "
+                    "up to 128 for the key, which cannot start with aws:, and up to 256 for the value."
+                )
+
+    def _add(self, id: Id, resource: Resource) -> None:
+        if self.resources.setdefault(id, resource) is not resource:
+            raise ConfigError(f"Two resources would both be {' '.join(id)!r} in the template. Declare each one way.")
+
+    def _add_named(self, ref: Ref, type: str, properties: Json) -> None:
+        id = id_of(ref.kind, ref.name)
+        self._add(id, Resource(type, properties))
+        self._made.add(ref)
+        self.outputs[("arn", *id)] = Made(id)
+        self.outputs[("name", *id)] = Made(id, "name")
+
+    def _arn(self, ref: Ref) -> Value | str:
+        return Made(id_of(ref.kind, ref.name)) if ref in self._made else arn_of(ref)
+
+    def _refer_to_queue(self, queue: QueuePlan) -> None:
+        about = f"The name of the dead-letter queue of {queue.ref.name}."
+        dlq = Parameter(id_of("dlq of", queue.ref.name), about, queue.ref.dlq.name, r"[A-Za-z0-9_.-]+")
+        self._dlqs[queue.ref] = Joined((*arn_start(queue.ref), dlq))
+
+    def _add_queue(self, queue: QueuePlan) -> None:
+        ref, dlq = queue.ref, queue.ref.dlq
+        check_dlq_name(dlq.name)
+        self._dlqs[ref] = arn_of(dlq)
+        dlq_arn, topics = Made(id_of("queue", dlq.name)), [self._arn(topic) for topic in queue.topics]
+        for each, attributes in ((dlq, queue.dlq_attributes), (ref, queue.attributes(dlq_arn))):
+            if self.kms_key:
+                del attributes["SqsManagedSseEnabled"]
+                attributes["KmsMasterKeyId"] = self.kms_key
+            self._add_named(each, "SQS::Queue", {"QueueName": name_of(each), **attributes})
+            if topics:
+                policy = queue_policy.document(queue_policy.statement(self._arn(each), topics))
+                properties: Json = {"Queues": [Made(id_of("queue", each.name), "url")], "PolicyDocument": policy}
+                self._add(id_of("access", each.name), Resource("SQS::QueuePolicy", properties))
+        # A subscription that came before the policies would lose its first messages.
+        access = (id_of("access", ref.name), id_of("access", dlq.name))
+        for topic, arn in zip(queue.topics, topics, strict=True):
+            properties = {"TopicArn": arn, "Protocol": "sqs", "Endpoint": self._arn(ref)}
+            properties |= {"Region": topic.region} if topic.region else {}
+            properties |= queue.subscription_attributes(dlq_arn)
+            id = id_of("subscription", ref.name, topic.name)
+            self._add(id, Resource("SNS::Subscription", properties, after=access))
+        advice = "Dead letters wait. See `msgflow dlq summary`."
+        self._add_alarm("dead", dlq, "ApproximateNumberOfMessagesVisible", 0, advice)
+        advice = "A message has waited too long. See `msgflow status`."
+        self._add_alarm("age", ref, "ApproximateAgeOfOldestMessage", _MAX_AGE, advice)
+
+    def _add_alarm(self, role: str, queue: Ref, metric: str, threshold: int | Parameter, advice: str) -> None:
+        properties = {
+            "AlarmName": Joined((PREFIX, f"{queue.name} {metric}")),
+            "AlarmDescription": advice,
+            "Namespace": "AWS/SQS",
+            "MetricName": metric,
+            "Dimensions": [{"Name": "QueueName", "Value": Made(id_of("queue", queue.name), "name")}],
+            "Statistic": "Maximum",
+            "Period": 60,
+            "EvaluationPeriods": 1,
+            "ComparisonOperator": "GreaterThanThreshold",
+            "Threshold": threshold,
+            "TreatMissingData": "notBreaching",
+            "AlarmActions": IfSet(_ALARM_TOPIC),
+        }
+        self._add(id_of(f"alarm {role}", queue.name), Resource("CloudWatch::Alarm", properties))
+
+    def _add_table(self, ref: Ref) -> None:
+        properties = {"TableName": name_of(ref), **storage.TABLE}
+        properties |= {"TimeToLiveSpecification": storage.TTL, "PointInTimeRecoverySpecification": storage.RECOVERY}
+        if self.kms_key:
+            properties["SSESpecification"] = {"SSEEnabled": True, "SSEType": "KMS", "KMSMasterKeyId": self.kms_key}
+        self._add_named(ref, "DynamoDB::Table", properties)
+
+    def _add_bucket(self, ref: Ref, days: int) -> None:
+        """A producer and its consumers name the same bucket, and only one of their stacks can hold it."""
+        about = f"false if the bucket {ref.name} is deployed elsewhere."
+        create = Parameter(id_of("create bucket", ref.name), about, "true", "true|false", off="false")
+        cipher = {"SSEAlgorithm": "aws:kms", "KMSMasterKeyID": self.kms_key} if self.kms_key else {}
+        encryption = {"ServerSideEncryptionByDefault": cipher or {"SSEAlgorithm": "AES256"}}
+        expiry = {"Id": storage.EXPIRY_RULE, "Status": "Enabled", "ExpirationInDays": days}
+        properties = {
+            "BucketName": name_of(ref),
+            "PublicAccessBlockConfiguration": _PRIVATE,
+            "BucketEncryption": {"ServerSideEncryptionConfiguration": [encryption]},
+            "LifecycleConfiguration": {"Rules": [expiry]},
+        }
+        self._add(id_of("bucket", ref.name), Resource("S3::Bucket", properties, when=create))
+
+    def _add_policies(self, app: AppPlan) -> None:
+        about = f"The name of an existing IAM role to give the policy of the app {app.name}."
+        role = Parameter(id_of("role", app.name), about, "", r"[\w+=,.@-]*", off="")
+        for whose, grants in (("app", iam.app_grants), ("operator", iam.operator_grants)):
+            if policy := iam.policy(grants(app, self._dlqs), self.kms_key):
+                _check_size(app, policy)
+                id = id_of(f"policy {whose}", app.name)
+                properties: Json = {"Description": f"msgflow {whose}: {app.name}", "PolicyDocument": policy}
+                properties |= {"Roles": IfSet(role)} if whose == "app" else {}
+                self._add(id, Resource("IAM::ManagedPolicy", properties))
+                self.outputs[("arn", *id)] = Made(id)
+
+    def _add_lambda(self, app: AppPlan) -> None:
+        about = f"The name, or name:alias, of an existing Lambda function that runs the app {app.name}."
+        function = Parameter(id_of("function", app.name), about, "", r"([\w-]+(:[\w-]+)?)?", off="")
+        for queue in app.reads:
+            properties = {
+                "EventSourceArn": self._arn(queue.ref),
+                "FunctionName": function,
+                "BatchSize": 10,
+                "FunctionResponseTypes": ["ReportBatchItemFailures"],
+            }
+            # Lambda refuses a mapping until the function's role may read the queue.
+            mapping = Resource("Lambda::EventSourceMapping", properties, function, (id_of("policy app", app.name),))
+            self._add(id_of("mapping", queue.ref.name), mapping)
+        if app.sweeps:
+            place = (Here("partition"), ":lambda:", Here("region"), ":", Here("account"))
+            target = {"Id": "sweep", "Arn": Joined(("arn:", *place, ":function:", function))}
+            id, schedule = id_of("sweep", app.name), {"ScheduleExpression": "rate(1 minute)", "Targets": [target]}
+            self._add(id, Resource("Events::Rule", schedule, function))
+            permission = {"Action": "lambda:InvokeFunction", "Principal": "events.amazonaws.com", "SourceArn": Made(id)}
+            invoke = Resource("Lambda::Permission", {"FunctionName": function, **permission}, function)
+            self._add(id_of("invoke", app.name), invoke)
+
+
+def _prefix(plan: Plan, made: set[Ref]) -> Parameter:
+    """Its pattern admits only what keeps every name valid."""
+    room = [MAX_QUEUE_NAME - len(ref.name) for ref in made if ref.kind == "queue"]
+    room += [_MAX_BUCKET_NAME - len(ref.name) for ref in plan.buckets]
+    letters = "a-z0-9-" if plan.buckets else "A-Za-z0-9_-"
+    about = "Starts each name, as in staging-. Run the apps with the same MSGFLOW_PREFIX."
+    return Parameter(("prefix",), about, "", f"[{letters}]{{0,{min(room, default=MAX_QUEUE_NAME)}}}")
+
+
+def _check_size(app: AppPlan, policy: Json) -> None:
+    typical = {"partition": "aws", "region": "ap-southeast-2", "account": "0" * 12, "prefix": "production-"}
+
+    def guess(value: Value | str) -> str:
+        if isinstance(value, Joined):
+            return "".join(map(guess, value.parts))
+        return typical[value.what] if isinstance(value, Here) else getattr(value, "default", str(value))
+
+    if len(json.dumps(written(policy, guess), separators=(",", ":"))) > _MAX_POLICY:
+        raise ConfigError(
+            f"The app {app.name!r} uses more queues and topics than fit in an IAM policy of {_MAX_POLICY:,} "
+            "characters. Split it into two apps."
+        )
