@@ -1,0 +1,65 @@
+"""Tables, progress bars and times. Every cell is plain text: rich never reads it as markup."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+from msgflow.core.text import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.table import Table
+
+Cell = str | int | None
+
+
+def console() -> "Console":
+    from rich.console import Console
+
+    # A pipe has no width, and a wrapped line would escape grep.
+    return Console(width=None if sys.stdout.isatty() else 10_000, highlight=False)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[Cell]], *, wrap: Sequence[str] = ()) -> "Table":
+    """Numbers align right, and None is a dash. Only the columns in `wrap` give way to a narrow terminal."""
+    from rich.table import Table
+    from rich.text import Text
+
+    rows = list(rows)
+    grid = Table(box=None, pad_edge=False, header_style="bold")
+    for index, heading in enumerate(headings):
+        is_text = any(isinstance(row[index], str) for row in rows)
+        grid.add_column(heading, justify="left" if is_text else "right", no_wrap=heading not in wrap, overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text("-" if c is None else f"{c:,}" if isinstance(c, int) else printable(c)) for c in row))
+    return grid
+
+
+@contextmanager
+def progress(label: str, total: int, *, wanted: bool = True) -> Iterator[Callable[[int], None]]:
+    """Yields what to call with the count so far. The bar shows only on a terminal."""
+    if not (wanted and sys.stderr.isatty()):
+        yield lambda count: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+    columns = (label, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda count: bar.update(task, completed=count, total=max(total, count))
+
+
+def moment(seconds: float, format: str = "%Y-%m-%d %H:%M:%SZ") -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime(format)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(names: Iterable[str], most: int = 5) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -1,0 +1,74 @@
+"""`msgflow held`."""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from msgflow.cli import display, values
+from msgflow.cli.common import confirm, connect, example, load_apps, say, say_json, shared_options, yes_option
+from msgflow.core.errors import ConfigError, MsgflowError
+
+if TYPE_CHECKING:
+    from msgflow.core.spec import AppSpec
+
+
+@click.group(epilog=example("msgflow held list shop.apps:warehouse"))
+def held() -> None:
+    """See and free keys that wait for an earlier message."""
+
+
+@held.command("list", epilog=example("msgflow held list shop.apps:warehouse"))
+@click.argument("app", metavar="MOD:APP")
+@shared_options
+def list_(app: str, as_json: bool) -> None:
+    """Show each waiting key, and what it waits for."""
+    from msgflow.ops.letters import timestamp
+    from msgflow.pipeline.held import list_waiting
+
+    keys = list_waiting(_with_store(app))
+    if as_json:
+        for w in keys:
+            say_json(
+                {"key": w.key, "kind": w.kind, "held": w.held, "waits_for": w.waits_for, "since": timestamp(w.since)}
+            )
+    elif rows := [(w.key, sum(w.held.values()), display.moment(w.since), w.waits_for) for w in keys]:
+        display.console().print(display.table(("Key", "Held", "Since", "Waits for"), rows, wrap=("Key", "Waits for")))
+    else:
+        say("Nothing is held.")
+
+
+@held.command(epilog=example("msgflow held skip shop.apps:warehouse order:o-3"))
+@click.argument("app", metavar="MOD:APP")
+@click.argument("key", metavar="ENTITY:KEY", type=values.filled)
+@yes_option
+@shared_options
+def skip(app: str, key: str, yes: bool, as_json: bool) -> None:
+    """Give up on what a key waits for.
+
+    The workers then run its held messages. A skipped version that turns up later is dropped as stale.
+    """
+    from msgflow.core.resources import prefixed
+    from msgflow.pipeline import held as store
+
+    spec = _with_store(app)
+    waits = [waiting for waiting in store.list_waiting(spec) if waiting.key == key]
+    if not waits:
+        raise MsgflowError(f"Nothing is held for {key!r}. `msgflow held list {app}` shows the keys that wait.")
+    names = {
+        "App": prefixed(spec.name),
+        "Key": f"{key}, with {display.counted(sum(sum(w.held.values()) for w in waits), 'held message')}",
+        "Waits for": "; ".join(waiting.waits_for for waiting in waits),
+    }
+    confirm(connect(), "Give up on it", names, yes=yes)
+    skipped = store.skip(spec, key)
+    if as_json:
+        say_json({"key": key, "skipped": skipped})
+    else:
+        say(f"Gave up on {'; '.join(skipped)}. The workers will run what {key} has held.")
+
+
+def _with_store(reference: str) -> "AppSpec":
+    [spec] = load_apps([reference])
+    if spec.store is None:
+        raise ConfigError(f"The app {spec.name!r} has no store, so it never holds messages. Try `msgflow dlq list`.")
+    return spec

@@ -1,0 +1,88 @@
+"""`msgflow run` and `msgflow dev`."""
+
+import logging
+from contextlib import ExitStack
+
+import click
+
+from msgflow.cli import values
+from msgflow.cli.common import apps_argument, connect, example, load_apps, note, say, say_json, shared_options
+from msgflow.cli.logs import log_as_json
+from msgflow.core.errors import ConfigError
+
+
+@click.command(epilog=example("msgflow run shop.apps:warehouse shop.apps:email --port 9100"))
+@apps_argument
+@click.option(
+    "--grace",
+    type=click.FloatRange(min=0),
+    callback=values.finite,
+    default=25,
+    metavar="S",
+    help="Seconds for running handlers to finish on SIGTERM. Default: 25.",
+)
+@click.option("--host", type=values.filled, metavar="H", help="The address for --port. Default: 127.0.0.1.")
+@click.option("--port", type=click.IntRange(0, 65535), metavar="P", help="Serve /healthz and /metrics on this port.")
+@shared_options
+def run(apps: tuple[str, ...], grace: float, host: str | None, port: int | None, as_json: bool) -> None:
+    """Run a worker, until SIGTERM or Ctrl-C."""
+    from msgflow.worker.monitor import NO_METRICS, export_metrics, monitor
+    from msgflow.worker.process import run_process
+    from msgflow.worker.worker import Worker
+
+    if host and port is None:
+        raise click.UsageError("--host is the address for --port. Add --port.")
+    specs = load_apps(apps)
+    if as_json:
+        log_as_json()
+    worker = Worker(specs, grace=grace)
+    with ExitStack() as stack:
+        if port is not None:
+            page = export_metrics()
+            url = stack.enter_context(monitor(host or "127.0.0.1", port, worker.problems, page))
+            serving = f"Serving {url}/healthz" + (" and /metrics" if page else f". {NO_METRICS}")
+            if as_json:
+                logging.getLogger("msgflow").info(serving)
+            else:
+                note(serving)
+        run_process(worker)
+
+
+@click.command(epilog=example("msgflow dev shop.apps:warehouse shop.apps:email"))
+@apps_argument
+@shared_options
+def dev(apps: tuple[str, ...], as_json: bool) -> None:
+    """Run a worker on a local AWS, with no account.
+
+    It creates the apps' queues, topics and tables in memory, and ignores the AWS options and your AWS profile.
+    """
+    from msgflow.cli.hints import publish_command
+    from msgflow.deploy.apply import apply
+    from msgflow.ops.queues import Account
+    from msgflow.worker.process import run_process
+    from msgflow.worker.worker import Worker
+
+    try:
+        from msgflow.testing.local import LocalAws
+    except ImportError as error:
+        raise ConfigError(
+            f"`msgflow dev` needs the `testing` extra ({error}). From msgflow's source folder: pip install '.[testing]'"
+        ) from None
+
+    # The apps are imported only now, so that the clients which they create at import reach local AWS too.
+    with LocalAws() as local, local.activate():
+        specs = load_apps(apps)
+        if as_json:
+            log_as_json()
+        worker = Worker(specs)
+        apply(specs, everything=True)
+        command = publish_command(specs, Account(connect()))
+        if as_json:
+            say_json({"endpoint_url": local.url, "environment": local.environ, "example": command})
+        else:
+            say(f"Local AWS is at {local.url}. To publish from another terminal:")
+            say()
+            say(f"  export {' '.join(f'{name}={value}' for name, value in local.environ.items())}")
+            say(f"  {command}")
+            say()
+        run_process(worker, on_stop=local.interrupt_polls)

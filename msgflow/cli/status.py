@@ -1,0 +1,75 @@
+"""`msgflow status`."""
+
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import click
+
+from msgflow.cli import display
+from msgflow.cli.common import connect, example, load_apps, note, say_json, shared_options
+from msgflow.core.errors import Outage
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+    from msgflow.ops.status import Status
+
+WATCH_SECONDS = 2
+
+
+@click.command(epilog=example("msgflow status shop.apps:warehouse email --watch"))
+@click.argument("subjects", metavar="MOD:APP|QUEUE...", nargs=-1, required=True)
+@click.option("--watch", is_flag=True, help=f"Refresh every {WATCH_SECONDS} seconds, until Ctrl-C.")
+@shared_options
+def status(subjects: tuple[str, ...], watch: bool, as_json: bool) -> None:
+    """Count what waits in each queue.
+
+    Held messages are in an app's store, so they are counted only for MOD:APP.
+    """
+    from rich.live import Live
+
+    from msgflow.ops.queues import Account
+    from msgflow.ops.status import app_status, queue_status
+
+    apps = [subject for subject in subjects if ":" in subject and not subject.startswith(("arn:", "http:", "https:"))]
+    specs = load_apps(apps)
+    account = Account(connect())
+    queues = [account.queue(subject) for subject in subjects if subject not in apps]
+
+    def read() -> list["Status"]:
+        return [row for spec in specs for row in app_status(account, spec)] + [queue_status(account, q) for q in queues]
+
+    def readings() -> Iterator[list["Status"]]:
+        yield read()
+        while watch:
+            time.sleep(WATCH_SECONDS)
+            try:
+                yield read()
+            except Outage as error:
+                note(str(error))
+
+    console = display.console()
+    if watch and not as_json and sys.stdout.isatty():
+        with Live(console=console, auto_refresh=False) as live:
+            for rows in readings():
+                live.update(_table(rows, watch), refresh=True)
+        return
+    for rows in readings():
+        if as_json:
+            for row in rows:
+                say_json(asdict(row))
+        else:
+            console.print(_table(rows, watch))
+
+
+def _table(rows: list["Status"], dated: bool) -> "Table":
+    table = display.table(
+        ("Queue", "Backlog", "In flight", "Delayed", "Dead", "Held"),
+        [(row.queue, row.backlog, row.in_flight, row.delayed, row.dead, row.held) for row in rows],
+        wrap=("Queue",),
+    )
+    table.caption, table.caption_justify = display.moment(time.time()) if dated else None, "left"
+    return table

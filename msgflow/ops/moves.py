@@ -1,0 +1,163 @@
+"""Redrive and discard. A dead letter is deleted only once all that it owes has been confirmed sent."""
+
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from msgflow.aws import copies, wire
+from msgflow.aws.clients import run_blocking
+from msgflow.aws.limits import BATCH_ENTRIES
+from msgflow.aws.wire import Packet
+from msgflow.core.resources import Destination
+from msgflow.ops.letters import DeadLetter, Filter
+from msgflow.ops.scan import PARALLEL_RECEIVES, Scan
+
+_FRUITLESS_STEPS = 3
+Lane = tuple[str | None, str | None]
+
+
+@dataclass
+class Outcome:
+    done: int = 0
+    stopped: Counter[str] = field(default_factory=Counter)
+    """By key: matches that stayed because an earlier message of their FIFO group did."""
+    failed: Counter[str] = field(default_factory=Counter)
+    """By cause: matches that are still in the DLQ."""
+
+
+@dataclass(frozen=True)
+class _Move:
+    dead: DeadLetter
+    tombstone: Packet | None
+    copy: Packet | None
+
+
+class Mover:
+    """Redrives what a scan matches, to `to` or else to its source; or, with `discard`, only deletes it."""
+
+    def __init__(
+        self,
+        scan: Scan,
+        *,
+        discard: bool = False,
+        to: Destination | None = None,
+        rate: float | None = None,
+        dry_run: bool = False,
+    ) -> None:
+        self._scan = scan
+        self._discard = discard
+        self._to = to
+        self._rate = rate
+        self._dry_run = dry_run
+        self._sources = {source.name: source for source in scan.dlq.sources}
+        self._closed: set[Lane] = set()
+        self.outcome = Outcome()
+
+    def run(self, on_step: Callable[[], None]) -> None:
+        receives = min(PARALLEL_RECEIVES, math.ceil((self._rate or 1e9) / BATCH_ENTRIES))
+        takes_all = self._scan.filter == Filter() and len(self._sources) <= 1 and not self._dry_run
+        next_step, fruitless = time.monotonic(), 0
+        for letters in self._scan.rounds(receives=receives, takes_all=takes_all, waits=not self._dry_run):
+            size = math.ceil(self._rate / 10) if self._rate else len(letters)
+            for start in range(0, len(letters), size):
+                moves = [move for dead in letters[start : start + size] if (move := self._decide(dead))]
+                if self._dry_run:
+                    self.outcome.done += len(moves)
+                elif moves:
+                    if self._rate:
+                        time.sleep(max(0, next_step - time.monotonic()))
+                        next_step = time.monotonic() + len(moves) / self._rate
+                    fruitless = 0 if self._carry_out(moves) else fruitless + 1
+                on_step()
+                if fruitless == _FRUITLESS_STEPS:
+                    return
+
+    def _lane(self, dead: DeadLetter) -> Lane:
+        """Order holds within a lane."""
+        return dead.source, dead.delivery.group if self._scan.dlq.queue.fifo else dead.delivery.sqs_id
+
+    def _leave(self, dead: DeadLetter, cause: str | None = None) -> None:
+        if self._scan.dlq.queue.fifo:
+            self._closed.add(self._lane(dead))
+        if cause:
+            self.outcome.failed[cause] += 1
+
+    def _decide(self, dead: DeadLetter) -> _Move | None:
+        if self._scan.satisfied or not self._scan.matches(dead):
+            self._leave(dead)
+        elif self._lane(dead) in self._closed:
+            self.outcome.stopped[dead.key or ""] += 1
+        elif isinstance(move := self._prepare(dead), str):
+            self._leave(dead, move)
+        else:
+            self._scan.coverage.matched += 1
+            return move
+        return None
+
+    def _prepare(self, dead: DeadLetter) -> _Move | str:
+        """The move, or why there can be none. Only queues that the operator was shown are ever sent to."""
+        source = self._sources.get(dead.source or "")
+        to = None if self._discard else self._to or source
+        if dead.source is None and self._scan.dlq.only:
+            return f"They may come from any queue that shares this DLQ. Name {self._scan.dlq.queue.name} itself."
+        if to is None and not self._discard:
+            return "They name no queue that dead-letters into this one. Choose a queue with --to."
+        copy = None
+        if to:
+            max_bytes = self._scan.account.max_bytes(to)
+            copy = copies.redriven_copy(dead.letter, to, max_bytes)
+            if copy.size > max_bytes:
+                return f"They are larger than the {max_bytes:,} bytes that the {to} takes. Raise its limit."
+        unblocks = source and dead.failure.blocking and to != source
+        return _Move(dead, copies.tombstone(dead.letter, source) if source and unblocks else None, copy)
+
+    def _carry_out(self, moves: Sequence[_Move]) -> bool:
+        """Returns whether any succeeded."""
+        lanes = defaultdict[Lane, list[_Move]](list)
+        for move in moves:
+            lanes[self._lane(move.dead)].append(move)
+            if move.copy:
+                self._scan.remember_moved(move.dead, keeps_id=wire.read_stamp(move.copy.attributes) is not None)
+        # A batch takes one message from each lane, so ten lanes to a task fill the batches.
+        runs = list(lanes.values())
+        tasks = [
+            [move for run in runs[start : start + BATCH_ENTRIES] for move in run]
+            for start in range(0, len(runs), BATCH_ENTRIES)
+        ]
+        done = self.outcome.done
+        for task, failed in zip(tasks, self._scan.pool.map(self._send_then_delete, tasks), strict=True):
+            for move in task:
+                if (cause := failed.get(move.dead.delivery.sqs_id)) is None:
+                    self.outcome.done += 1
+                else:
+                    self._leave(move.dead, cause)
+        return self.outcome.done > done
+
+    def _send_then_delete(self, moves: Sequence[_Move]) -> dict[str, str]:
+        """Returns the cause for each that failed, by SQS id."""
+        failed = self._send([(move.dead, move.tombstone) for move in moves if move.tombstone])
+        moves = self._ahead_of(failed, moves)
+        failed |= self._send([(move.dead, move.copy) for move in moves if move.copy])
+        sent = [move.dead.delivery.sqs_id for move in self._ahead_of(failed, moves)]
+        warning = "" if self._discard else "They were sent, but not deleted, so another run would send them again: "
+        return failed | {id: warning + cause for id, cause in self._scan.receipts.delete(sent).items()}
+
+    def _ahead_of(self, failed: dict[str, str], moves: Sequence[_Move]) -> list[_Move]:
+        """The moves that can go on. Those behind a failure in their lane are added to `failed`."""
+        causes: dict[Lane, str] = {}
+        for move in moves:
+            id, lane = move.dead.delivery.sqs_id, self._lane(move.dead)
+            if id in failed or lane in causes:
+                failed[id] = causes.setdefault(lane, failed.get(id, ""))
+        return [move for move in moves if move.dead.delivery.sqs_id not in failed]
+
+    def _send(self, sends: Sequence[tuple[DeadLetter, Packet]]) -> dict[str, str]:
+        failed: dict[str, str] = {}
+        for to in {packet.to for _, packet in sends}:
+            letters, packets = zip(*(send for send in sends if send[1].to == to), strict=True)
+            unsent = run_blocking(self._scan.account.gateway.send(packets))
+            first = next(filter(None, unsent.values()), f"They were not sent to the {to}.")
+            failed |= {letters[index].delivery.sqs_id: cause or first for index, cause in unsent.items()}
+        return failed

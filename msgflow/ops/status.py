@@ -1,0 +1,36 @@
+"""How much waits in each queue."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from msgflow.core.resources import Destination, destination_of
+from msgflow.core.spec import AppSpec
+from msgflow.ops.queues import Account, Depth, dlq_of
+from msgflow.pipeline.held import list_waiting
+
+
+@dataclass(frozen=True)
+class Status:
+    queue: str
+    app: str | None
+    backlog: int
+    in_flight: int
+    delayed: int
+    dead: int | None
+    """None without a DLQ."""
+    held: int | None
+    """None where the queue was named without its app, whose store has the count."""
+
+
+def queue_status(account: Account, queue: Destination, app: str | None = None, held: int | None = None) -> Status:
+    attributes = account.attributes(queue)
+    depth, dlq = Depth.of(attributes), dlq_of(attributes)
+    dead = account.depth(dlq).total if dlq else None
+    return Status(queue.name, app, depth.visible, depth.in_flight, depth.delayed, dead, held)
+
+
+def app_status(account: Account, spec: AppSpec) -> list[Status]:
+    held = Counter[str]()
+    for waiting in list_waiting(spec) if spec.holds_messages else ():
+        held.update(waiting.held)
+    return [queue_status(account, destination_of(queue), spec.name, held[queue.name]) for queue in spec.queues]
