@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.referee import DUMMY, Referee
 
-pytest_plugins = ["tests.support.stores"]
+pytest_plugins = ["tests.support.stores", "tests.support.workers"]
 
 
 @pytest.fixture(autouse=True, scope="session")
