@@ -1,6 +1,7 @@
 """Finds how an account differs from the plan, and closes the gap. It creates and updates, and never deletes."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
 
@@ -41,9 +42,9 @@ def check(plan: Plan, account: Account) -> list[Finding]:
 
 def survey(plan: Plan, account: Account, *, everything: bool = False) -> list[Finding]:
     """Only reads. The findings come in an order in which their calls can be made."""
-    findings = list(_survey(plan, account, everything))
+    findings = _survey(plan, account, everything)
     # One resource can be declared twice: as external by one app, and by its owner.
-    return list({(each.kind, each.resource, each.detail): each for each in findings}.values())
+    return list({repr(each): each for each in findings}.values())
 
 
 def refuse_blockers(findings: Sequence[Finding]) -> None:
@@ -77,12 +78,14 @@ def _survey(plan: Plan, account: Account, everything: bool) -> Iterator[Finding]
     owned = {account.arn(t.ref): t for t in topics if ours(t.ref, deployed_here=t in plan.topics)}
     for topic in owned.values():
         yield from messaging.own_topic(account, topic)
-    for ref in sorted(ref for ref in absent if account.arn(ref) not in owned):
+    missing = sorted(ref for ref in absent if account.arn(ref) not in owned)
+    for ref in missing:
         remedy = "Have its owner deploy it" if ref.external else "Apply the app that lists it in `publishes` first"
         detail = f"does not exist. {remedy}, or check the region and MSGFLOW_PREFIX."
-        yield Finding("blocker" if ref in subscribed else "problem", str(ref), detail)
+        yield Finding("blocker" if ref in subscribed and not everything else "problem", str(ref), detail)
     for queue in plan.queues:
-        yield from (messaging.own_queue if ours(queue.ref) else messaging.external_queue)(account, queue, absent)
+        compare = messaging.own_queue if ours(queue.ref) else messaging.external_queue
+        yield from compare(account, replace(queue, topics=tuple(t for t in queue.topics if t not in missing)), absent)
     read = {queue.ref.live for queue in plan.queues}
     for queue in plan.targets:
         # Its settings are its reader's business. But messages should have somewhere to wait until that is deployed.

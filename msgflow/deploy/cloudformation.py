@@ -5,7 +5,7 @@ from typing import Any
 from msgflow.core.errors import ConfigError
 from msgflow.deploy.plan import Json
 from msgflow.deploy.stack import STATEFUL, TAGGED, Resource, Stack
-from msgflow.deploy.values import Here, Id, IfSet, Joined, Made, Parameter, Value, written
+from msgflow.deploy.values import Here, Id, IfSet, Joined, Made, OnlyIn, Parameter, Value, written
 
 _HERE = {"partition": "AWS::Partition", "region": "AWS::Region", "account": "AWS::AccountId"}
 # What Ref gives. The rest takes Fn::GetAtt.
@@ -58,6 +58,10 @@ class _Writer:
                 return {"Ref": self._name(value)}
             case IfSet(parameter):
                 return {"Fn::If": [self._condition(parameter), [self.value(parameter)], {"Ref": "AWS::NoValue"}]}
+            case OnlyIn(region, document):
+                name = _id(("in", *region.split("-")))
+                self.conditions[name] = {"Fn::Equals": [self.value(Here("region")), region]}
+                return {"Fn::If": [name, written(document, self.value), {"Ref": "AWS::NoValue"}]}
             case Joined(parts):
                 return {"Fn::Sub": "".join(p if isinstance(p, str) else f"${{{self._name(p)}}}" for p in parts)}
             case Made(id, what):

@@ -50,8 +50,8 @@ def operator_grants(app: AppPlan, dlqs: Dlqs) -> Iterator[Grant]:
         yield arn_of(target), _PUBLISH[target.kind]
     if app.table:
         yield arn_of(app.table), "dynamodb:DescribeTable" if app.table.external else _INSPECT_TABLE
-    if app.table and app.holds_messages:
-        yield arn_of(app.table), _RECORDS
+    if app.table and app.reads:
+        yield arn_of(app.table), _RECORDS if app.holds_messages else "dynamodb:GetItem dynamodb:Query"
     if app.bucket:
         yield arn_of(app.bucket), "s3:ListBucket s3:GetLifecycleConfiguration"
 

@@ -50,9 +50,12 @@ def own_queue(account: Account, queue: QueuePlan, absent: set[Ref]) -> Iterator[
     yield from _queue(account, dlq, account.attributes(dlq), dlq_attributes, queue.topics)
     yield from _queue(account, queue.ref, live, queue.attributes(dlq_arn), queue.topics)
     yield from _unusable_key(queue, live or {})
-    wanted, arn = queue.subscription_attributes(dlq_arn), account.arn(queue.ref)
+    arn = account.arn(queue.ref)
     for topic in queue.topics:
         name, topic_arn = _subscription_name(queue, topic), account.arn(topic)
+        wanted = queue.subscription_attributes(dlq_arn)
+        if _region(topic_arn) != account.region:
+            del wanted["RedrivePolicy"]
         if found := None if topic in absent else _subscription(account, topic_arn, arn):
             yield from _paused(name, found)
             yield from _update_subscription(name, found, wanted)

@@ -9,7 +9,7 @@ from msgflow.aws.limits import QUEUE_BYTES
 from msgflow.aws.wire import TYPE
 from msgflow.core.checks import check_together
 from msgflow.core.errors import ConfigError
-from msgflow.core.resources import Queue, Topic, prefixed, short_name
+from msgflow.core.resources import Queue, Topic, prefixed, reference_of, short_name
 from msgflow.core.spec import AppSpec
 from msgflow.stores.dynamo import DynamoStore
 
@@ -76,7 +76,10 @@ class QueuePlan:
         return self.dlq_attributes | {"VisibilityTimeout": self.visibility, "RedrivePolicy": redrive}
 
     def subscription_attributes(self, dlq_arn: object) -> Json:
-        """What SNS cannot deliver goes to the queue's own DLQ, where the `dlq` commands find it."""
+        """What SNS cannot deliver goes to the queue's own DLQ, where the `dlq` commands find it.
+
+        SNS takes that RedrivePolicy only if the topic is in the DLQ's region.
+        """
         return {"RawMessageDelivery": True, **self.filter, "RedrivePolicy": {"deadLetterTargetArn": dlq_arn}}
 
 
@@ -194,4 +197,4 @@ def _topics(topics: Sequence[Topic]) -> dict[Ref, TopicPlan]:
 
 
 def _ref(resource: Queue | Topic) -> Ref:
-    return Ref("queue" if isinstance(resource, Queue) else "topic", resource.name, resource.external)
+    return Ref("queue" if isinstance(resource, Queue) else "topic", reference_of(resource), resource.external)

@@ -15,6 +15,7 @@ from msgflow.deploy.values import (
     IfSet,
     Joined,
     Made,
+    OnlyIn,
     Parameter,
     Value,
     arn_of,
@@ -124,8 +125,12 @@ class Stack:
         access = (id_of("access", ref.name), id_of("access", dlq.name))
         for topic, arn in zip(queue.topics, topics, strict=True):
             properties = {"TopicArn": arn, "Protocol": "sqs", "Endpoint": self._arn(ref)}
-            properties |= {"Region": topic.region} if topic.region else {}
             properties |= queue.subscription_attributes(dlq_arn)
+            if topic.region:
+                properties |= {
+                    "Region": topic.region,
+                    "RedrivePolicy": OnlyIn(topic.region, properties["RedrivePolicy"]),
+                }
             id = id_of("subscription", ref.name, topic.name)
             self._add(id, Resource("SNS::Subscription", properties, after=access))
         advice = "Dead letters wait. See `msgflow dlq summary`."

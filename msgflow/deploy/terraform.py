@@ -6,7 +6,7 @@ from typing import Any
 
 from msgflow.deploy.plan import Json
 from msgflow.deploy.stack import STATEFUL, TAGGED, Resource, Stack
-from msgflow.deploy.values import Here, Id, IfSet, Joined, Made, Parameter, Value, written
+from msgflow.deploy.values import Here, Id, IfSet, Joined, Made, OnlyIn, Parameter, Value, written
 
 _TYPES = {
     "SQS::Queue": "aws_sqs_queue",
@@ -64,14 +64,10 @@ class _Writer:
         self.resources: dict[str, Json] = {}
 
     def add(self, id: Id, resource: Resource) -> None:
-        properties = written(resource.properties, self.value)
-        for name in _DOCUMENTS:
-            if name in properties:
-                local = _id((*id, _snake(name)))
-                self.locals[local], properties[name] = (
-                    _with_literal_keys(properties[name]),
-                    f"${{jsonencode(local.{local})}}",
-                )
+        documents = {name: value for name, value in resource.properties.items() if name in _DOCUMENTS}
+        properties = written({name: v for name, v in resource.properties.items() if name not in documents}, self.value)
+        for name, document in documents.items():
+            properties[name] = f"${{{self._encoded(_id((*id, _snake(name))), document)}}}"
         count = {"count": self._count(resource.when)} if resource.when else {}
         # Terraform splits some resources in several. The parts take their properties away from the main one.
         for type, arguments in self._parts(id, resource, properties):
@@ -92,15 +88,25 @@ class _Writer:
             case Here("prefix"):
                 return self.value(self._stack.prefix)
             case Here(what):
-                self.data[_HERE[what]] = {"here": {}}
-                return f"${{data.{_HERE[what]}.here.{'account_id' if what == 'account' else what}}}"
+                return f"${{{self._here(what)}}}"
             case IfSet(parameter):
                 return f"${{compact([{self._variable(parameter)}])}}"
             case Joined(parts):
                 return "".join(map(self.value, parts))
             case Made(id, what):
                 return self._attribute(id, what)
+        assert isinstance(value, str)
         return _literal(value)
+
+    def _encoded(self, local: str, document: Json | OnlyIn) -> str:
+        if isinstance(document, OnlyIn):
+            return f'{self._here("region")} == "{document.region}" ? {self._encoded(local, document.document)} : null'
+        self.locals[local] = _with_literal_keys(written(document, self.value))
+        return f"jsonencode(local.{local})"
+
+    def _here(self, what: str) -> str:
+        self.data[_HERE[what]] = {"here": {}}
+        return f"data.{_HERE[what]}.here.{'account_id' if what == 'account' else what}"
 
     def _parts(self, id: Id, resource: Resource, properties: Json) -> Iterator[tuple[str, Json]]:
         match resource.type:

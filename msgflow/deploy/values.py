@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from msgflow.core.resources import short_name
 from msgflow.core.text import digest
-from msgflow.deploy.plan import Ref
+from msgflow.deploy.plan import Json, Ref
 
 Id = tuple[str, ...]
 """Lower-case words, which CloudFormation joins as QueueOrdersFifo and Terraform as queue_orders_fifo."""
@@ -33,6 +33,14 @@ class IfSet:
 
 
 @dataclass(frozen=True)
+class OnlyIn:
+    """A policy document, or nothing unless the template is deployed in this region."""
+
+    region: str
+    document: Json
+
+
+@dataclass(frozen=True)
 class Made:
     """Something about a resource of the same template."""
 
@@ -50,7 +58,7 @@ class Joined:
     parts: tuple[str | Parameter | Here, ...]
 
 
-Value = Parameter | IfSet | Made | Here | Joined
+Value = Parameter | IfSet | OnlyIn | Made | Here | Joined
 PREFIX = Here("prefix")
 
 _PLAIN = re.compile(r"[a-z][a-z0-9]*(-[a-z][a-z0-9]*)*(\.fifo)?")
