@@ -1,0 +1,101 @@
+"""SQS and SNS as lists, with what they promise about order and nothing more."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+
+from msgflow.aws import limits, wire
+from msgflow.aws.limits import QueueFacts
+from msgflow.aws.wire import Delivery, Packet
+from msgflow.core.resources import Destination, Queue, destination_of
+from msgflow.core.spec import AppSpec
+from msgflow.core.time import Clock
+
+_DEDUPLICATION_SECONDS = 300
+
+
+@dataclass(eq=False)
+class Entry:
+    """A message on a queue. Its `delivery` is the latest, and has the only receipt that still counts."""
+
+    queue: str
+    delivery: Delivery
+    visible_at: float
+
+
+class Broker:
+    def __init__(self, apps: Sequence[AppSpec], clock: Clock, max_receives: int) -> None:
+        self._clock = clock
+        self._numbers = count(1)
+        self._seen: dict[tuple[str, str, str], float] = {}
+        self._subscribers = defaultdict[str, list[tuple[str, set[str] | None]]](list)
+        self.facts: dict[str, QueueFacts] = {}
+        """Of the queues that the apps read, by name."""
+        self.queues = defaultdict[str, list[Entry]](list)
+        self.sent = defaultdict[tuple[str, str], list[Delivery]](list)
+        """All that each queue or topic has accepted, by kind and name."""
+        for app in apps:
+            for queue in app.queues:
+                self._declare(app, queue, max_receives)
+
+    def send(self, packet: Packet) -> None:
+        self._accept(packet.to.kind, packet.to.name, packet)
+
+    def ready(self) -> list[Entry]:
+        """What a receive could return now."""
+        return [entry for entry in self.fronts() if entry.visible_at <= self._clock.now()]
+
+    def fronts(self) -> Iterator[Entry]:
+        """The messages that wait behind no other."""
+        for name, facts in self.facts.items():
+            groups = set[str | None]()
+            for entry in self.queues[name]:
+                if not (facts.queue.fifo and entry.delivery.group in groups):
+                    groups.add(entry.delivery.group)
+                    yield entry
+
+    def receive(self, entry: Entry) -> Delivery | None:
+        """Hides the message until further notice. None if it had used up its receives, and so went to the DLQ."""
+        facts, delivery = self.facts[entry.queue], entry.delivery
+        if delivery.receives >= facts.max_receives:
+            self.delete(entry)
+            self.queues[facts.dlq.name].append(replace(entry, queue=facts.dlq.name))
+            return None
+        entry.visible_at = float("inf")
+        entry.delivery = replace(delivery, receives=delivery.receives + 1, receipt=str(next(self._numbers)))
+        return entry.delivery
+
+    def hide(self, entry: Entry, delivery: Delivery, seconds: float) -> None:
+        if entry.delivery is delivery:
+            entry.visible_at = self._clock.now() + seconds
+
+    def delete(self, entry: Entry) -> None:
+        if entry in self.queues[entry.queue]:
+            self.queues[entry.queue].remove(entry)
+
+    def duplicate(self, entry: Entry) -> None:
+        self.queues[entry.queue].append(replace(entry))
+
+    def _declare(self, app: AppSpec, queue: Queue, max_receives: int) -> None:
+        at = destination_of(queue)
+        dlq = Destination("queue", at.name.removesuffix(".fifo") + ("-dlq.fifo" if at.fifo else "-dlq"))
+        self.facts[at.name] = QueueFacts(at, limits.QUEUE_BYTES, max_receives, dlq, limits.QUEUE_BYTES)
+        types = {name for handler in app.handlers_on(queue) for name in handler.signature.types}
+        for topic in queue.subscribe:
+            self._subscribers[destination_of(topic).name].append((at.name, types if queue.filter else None))
+
+    def _accept(self, kind: str, name: str, packet: Packet) -> None:
+        now = self._clock.now()
+        if packet.deduplication and name.endswith(".fifo"):
+            if now < self._seen.get((kind, name, packet.deduplication), 0):
+                return
+            self._seen[kind, name, packet.deduplication] = now + _DEDUPLICATION_SECONDS
+        delivery = Delivery(f"sqs-{next(self._numbers)}", packet.body, packet.attributes, packet.group, now, receives=0)
+        self.sent[kind, name].append(delivery)
+        if kind == "queue":
+            self.queues[name].append(Entry(name, delivery, now + (packet.delay or 0)))
+            return
+        for queue, types in self._subscribers[name]:
+            if types is None or wire.read(delivery).text(wire.TYPE) in types:
+                self._accept("queue", queue, packet)

@@ -1,0 +1,46 @@
+"""The end of one run, as `check` sees it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+from uuid import UUID
+
+from msgflow.aws import wire
+from msgflow.aws.compose import destination
+from msgflow.core.errors import ConfigError
+from msgflow.core.message import entity_key
+from msgflow.core.resources import Queue, Topic
+from msgflow.core.spec import AppSpec
+from msgflow.core.state import Model
+from msgflow.pipeline.state import load_state
+from msgflow.testing.explore.broker import Broker
+from msgflow.testing.results import DeadLetter, messages_in
+
+
+class EndState:
+    """The reading side of a Sandbox."""
+
+    def __init__(self, apps: Sequence[AppSpec], broker: Broker, resources: Mapping[str, Any]) -> None:
+        self._apps, self._broker = apps, broker
+        values = list({id(value): value for value in resources.values()}.values())
+        self.resources: Any = dict(resources) if len(values) > 1 else next(iter(values), None)
+        """What the lifespan yielded. If several apps have their own, a dict of them by app name."""
+
+    def published(self, target: Queue | Topic) -> list[Any]:
+        """Every message that the topic or queue has been sent, once and in order."""
+        to = destination(target)
+        return messages_in(to, map(wire.read, self._broker.sent[to.kind, to.name]))
+
+    def dead_letters(self, queue: Queue) -> list[DeadLetter]:
+        if (facts := self._broker.facts.get(destination(queue).name)) is None:
+            raise ConfigError(
+                f"No handler here reads {queue!r}, so it has no dead letters. Pass a queue that one reads."
+            )
+        return [DeadLetter.of(wire.read(entry.delivery)) for entry in self._broker.queues[facts.dlq.name]]
+
+    def load(self, model: type[Model], entity: str, key: str | int | UUID) -> Model | None:
+        """The entity's State, in the app whose handlers keep this model."""
+        stored = [app for app in self._apps if app.store]
+        owners = [app for app in stored if any(h.signature.state is model for h in app.handlers)] or stored
+        if len(owners) != 1:
+            raise ConfigError(f"{len(owners)} apps here could have a {model.__name__}. Ask one with app.load(...).")
+        return load_state(owners[0], model, entity_key(entity, key))

@@ -1,0 +1,109 @@
+"""One run from start to check: fresh store, fresh lifespans, fresh queues."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from random import Random
+from typing import Any, NoReturn
+
+from msgflow.app import App, spec_of, swapped
+from msgflow.aws.compose import compose, destination
+from msgflow.core.checks import check_together
+from msgflow.core.errors import ConfigError
+from msgflow.core.message import Message
+from msgflow.core.resources import Queue, Topic, destination_of
+from msgflow.core.spec import AppSpec, Handler, Lifespan
+from msgflow.stores.memory import MemoryStore
+from msgflow.testing.explore.end import EndState
+from msgflow.testing.explore.schedule import Schedule
+from msgflow.testing.explore.search import Trial
+from msgflow.testing.explore.stage import current
+from msgflow.testing.explore.story import Story, telling
+from msgflow.testing.explore.world import World
+
+_IN_MEMORY = "explore runs in memory, so it cannot commit {}. Test this app in a Sandbox, or keep the data in State."
+
+
+class _NoJitter(Random):
+    """Equal waits end together, so the search gets to put them in every order."""
+
+    def random(self) -> float:
+        return 0
+
+
+class _Store(MemoryStore):
+    refused: ConfigError | None = None
+
+    def check(self, session_class: type | None) -> NoReturn:
+        # Kept, because the pipeline takes what is raised inside a handler for that handler's failure.
+        self.refused = ConfigError(_IN_MEMORY.format("ctx.dynamo_write"))
+        raise self.refused
+
+
+class Scenario:
+    def __init__(
+        self,
+        apps: Sequence[App],
+        messages: Sequence[tuple[Queue | Topic, Message]],
+        check: Callable[[Any], object],
+        lifespan: Lifespan | None,
+    ) -> None:
+        self._apps, self._check, self._lifespan = apps, check, lifespan
+        self._specs = [replace(spec, handlers=tuple(map(_watched, spec.handlers))) for spec in map(spec_of, apps)]
+        check_together(self._specs)
+        self._packets = [compose(destination(to), message, f"m{n}") for n, (to, message) in enumerate(messages, 1)]
+        queues = [queue for spec in self._specs for queue in spec.queues]
+        read = {*map(destination_of, queues), *(destination_of(topic) for q in queues for topic in q.subscribe)}
+        if unread := next((packet.to for packet in self._packets if packet.to not in read), None):
+            raise ConfigError(f"No handler here reads the {unread}. Subscribe a queue to it, or pass its app as well.")
+
+    async def run(self, trial: Trial) -> None:
+        """Sets the trial's story, and its failure if it has one."""
+        store, trial.story = _Store(), Story()
+        telling.set(trial.story)
+        specs = [replace(spec, store=spec.store and store) for spec in self._specs]
+        async with AsyncExitStack() as stack:
+            for app, spec in zip(self._apps, specs, strict=True):
+                stack.enter_context(swapped(app, spec))
+            resources = await self._enter_lifespans(specs, stack)
+            world = World(specs, store, resources, _NoJitter())
+            stack.push_async_callback(world.close)
+            bucket = next((spec.payload_bucket for spec in specs if spec.payload_bucket), None)
+            for packet in await world.stage.fit(self._packets, bucket):
+                world.broker.send(packet)
+            await Schedule(world, trial, trial.story).play()
+            if store.refused:
+                raise store.refused
+            if not trial.failure:
+                trial.failure = await self._judge(EndState(specs, world.broker, resources))
+
+    async def _enter_lifespans(self, specs: Sequence[AppSpec], stack: AsyncExitStack) -> dict[str, Any]:
+        if self._lifespan:
+            return dict.fromkeys((spec.name for spec in specs), await stack.enter_async_context(self._lifespan()))
+        return {spec.name: await stack.enter_async_context(spec.lifespan()) for spec in specs if spec.lifespan}
+
+    async def _judge(self, end: EndState) -> BaseException | None:
+        try:
+            result = self._check(end)
+            if (await result if inspect.isawaitable(result) else result) is False:
+                return AssertionError("check returned False.")
+        except (KeyboardInterrupt, SystemExit, asyncio.CancelledError, ConfigError):
+            raise
+        except BaseException as error:  # pytest.fail raises no Exception.
+            return error
+        return None
+
+
+def _watched(handler: Handler) -> Handler:
+    if handler.signature.session:
+        raise ConfigError(_IN_MEMORY.format(f"the session of handler {handler.signature.name}"))
+
+    def function(message: Any, **arguments: Any) -> Any:
+        activity = current.get()
+        activity.ran = activity.has_effects = True
+        telling.get().does(activity, f"starts {handler.signature.name}({message!r:.120})")
+        return handler.function(message, **arguments)
+
+    return replace(handler, function=function)

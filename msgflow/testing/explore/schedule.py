@@ -1,0 +1,106 @@
+"""What may happen next in a run of `explore`."""
+
+from collections.abc import Callable
+from functools import partial
+
+from msgflow.core.spec import AppSpec
+from msgflow.pipeline.records import Listing
+from msgflow.testing.explore.broker import Entry
+from msgflow.testing.explore.search import Trial
+from msgflow.testing.explore.stage import Activity, Pause, Worker
+from msgflow.testing.explore.story import Story, about, upcoming
+from msgflow.testing.explore.world import World
+
+MOST_STEPS = 30_000
+_AT_ONCE = 2
+Option = tuple[int, Callable[[], None]]
+
+
+class Schedule:
+    """Undisturbed, a worker finishes one message before the next starts, and time passes only when nothing else can.
+
+    That keeps runs fair: a deferred message is not given up while the one that it waits for could be delivered.
+    """
+
+    def __init__(self, world: World, trial: Trial, story: Story) -> None:
+        self._world, self._trial, self._story = world, trial, story
+        self._workers: list[Worker] = []
+        self._last: Activity | None = None
+
+    async def play(self) -> None:
+        while options := self._options():
+            if self._trial.steps >= MOST_STEPS:
+                self._trial.failure = AssertionError(
+                    f"The run had not ended after {MOST_STEPS:,} steps. Do the handlers publish in a circle, "
+                    "or defer for long with a short delay? Its last steps show what keeps running."
+                )
+                return
+            options[self._trial.choose([cost for cost, _ in options])][1]()
+            await self._world.settle()
+
+    def _options(self) -> list[Option]:
+        world = self._world
+        pauses = sorted(world.runnable(), key=lambda pause: pause.activity is not self._last)
+        if not pauses:
+            starts, time = self._starts(0), world.next_time()
+            if time is None or (starts and world.activities):
+                return starts
+            return [*starts, (int(bool(starts)), partial(self._wait, time))]
+        first, *others = pauses
+        options: list[Option] = [(0, partial(self._resume, first))]
+        if first.activity is not self._last:
+            return options
+        if first.kind in ("await", "commit", "send") and (first.activity.ran or first.kind != "commit"):
+            overlaps: list[Option] = [(1, partial(self._resume, p)) for p in others if p.activity is not first.activity]
+            starts = self._starts(1) if len(world.activities) < _AT_ONCE else []
+            options += [(cost, partial(self._leave, first, move)) for cost, move in [*overlaps, *starts]]
+        if first.activity.has_effects and first.kind != "await":
+            first.activity.has_effects = False  # Until it does more, a later crash would come to the same.
+            options.append((1, partial(self._crash, first)))
+        return options
+
+    def _starts(self, cost: int) -> list[Option]:
+        ready = self._world.broker.ready()
+        # FIFO repeats a message only in its place, which is what a crash before the delete does.
+        repeatable = [entry for entry in ready if not entry.queue.endswith(".fifo")]
+        return [
+            *((cost, partial(self._deliver, entry)) for entry in ready),
+            *((cost, partial(self._sweep, app, listing)) for app, listing in self._world.due()),
+            *((cost + 1, partial(self._deliver, entry, twice=True)) for entry in repeatable),
+        ]
+
+    def _deliver(self, entry: Entry, *, twice: bool = False) -> None:
+        if twice:
+            self._world.broker.duplicate(entry)
+        if activity := self._world.deliver(entry, self._free_worker()):
+            self._last = activity
+            again = ", and SQS will deliver it a second time" if twice else ""
+            self._story.does(activity, f"receives {about(entry.delivery)} from {entry.queue}{again}")
+        else:
+            self._story.tell(f"SQS moves {about(entry.delivery)} to the DLQ, as it was received too often.")
+
+    def _sweep(self, app: AppSpec, listing: Listing) -> None:
+        self._last = self._world.sweep(app, listing, self._free_worker())
+        self._story.does(self._last, f"looks at what is held for {listing.key}")
+
+    def _resume(self, pause: Pause) -> None:
+        self._story.resumed(pause, self._world.resume(pause), switched=pause.activity is not self._last)
+        self._last = pause.activity
+
+    def _leave(self, pause: Pause, move: Callable[[], None]) -> None:
+        self._story.does(pause.activity, f"is slow {upcoming(pause)}")
+        move()
+
+    def _crash(self, pause: Pause) -> None:
+        self._story.does(pause.activity, f"crashes {upcoming(pause)}")
+        self._world.crash(pause.activity.worker)
+
+    def _wait(self, time: float) -> None:
+        self._story.waited(time - self._world.stage.time)
+        self._world.advance(time)
+
+    def _free_worker(self) -> Worker:
+        busy = {activity.worker for activity in self._world.activities}
+        if not (free := [worker for worker in self._workers if not worker.dead and worker not in busy]):
+            self._workers.append(Worker(len(self._workers) + 1))
+        return free[0] if free else self._workers[-1]

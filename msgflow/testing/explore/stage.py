@@ -1,0 +1,128 @@
+"""The pipeline's ports, simulated. Each call to the store or to AWS stops until the scheduler lets it happen."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+from msgflow.aws import limits
+from msgflow.aws.payloads import Pointer
+from msgflow.aws.wire import Delivery, Packet
+from msgflow.core.errors import PublishError, Reject
+from msgflow.core.store import Store
+from msgflow.pipeline.pipeline import Pipeline
+from msgflow.testing.explore.broker import Entry
+from msgflow.testing.explore.loop import SteppingLoop
+
+T = TypeVar("T")
+_EPOCH = 1_800_000_000.0
+
+
+@dataclass(eq=False)
+class Worker:
+    number: int
+    pipelines: dict[str, Pipeline] = field(default_factory=dict)
+    dead: bool = False
+    stalled_until: float = 0
+
+
+@dataclass(eq=False)
+class Activity:
+    """A worker's handling of one delivery, or its sweep of one line. It is the pipeline's Turn."""
+
+    worker: Worker
+    entry: Entry | None = None
+    delivery: Delivery | None = None
+    visibility: float = 0
+    alone: bool = False
+    ran: bool = False
+    """A handler has started, and its result is not yet written."""
+    has_effects: bool = False
+    """It has done something that a crash would not undo, since the scheduler last reset this."""
+
+    def slot(self, *, alone: bool = False) -> AbstractAsyncContextManager[object]:
+        self.alone = alone
+        return nullcontext()
+
+    def time_left(self) -> float:
+        return float("inf")
+
+    def keep(self, until: asyncio.Future[None]) -> None:
+        """There are no slots to keep: the scheduler alone limits what runs."""
+
+
+@dataclass(eq=False)
+class Pause:
+    """Something that an activity is about to do."""
+
+    activity: Activity
+    kind: str
+    """get, scan, commit, send, settle, or await for a handler's own."""
+    subject: Any
+    """The addresses, writes, packets, outcome or place in the code."""
+    action: Callable[[], Any]
+    result: asyncio.Future[Any]
+
+
+current = ContextVar[Activity]("activity")
+
+
+class Stage:
+    """The Clock, Runner and Transport of all simulated workers."""
+
+    def __init__(self, store: Store, send: Callable[[Packet], None]) -> None:
+        loop = asyncio.get_running_loop()
+        assert isinstance(loop, SteppingLoop)
+        self.loop = loop
+        self.time = _EPOCH
+        self.pauses: list[Pause] = []
+        self.sleepers: list[tuple[float, asyncio.Future[None]]] = []
+        self._store, self._send = store, send
+
+    def pause(self, kind: str, subject: Any, action: Callable[[], Any] = bool) -> asyncio.Future[Any]:
+        pause = Pause(current.get(), kind, subject, action, self.loop.create_future())
+        if pause.activity.worker.dead:
+            pause.result.cancel()
+        else:
+            self.pauses.append(pause)
+        return pause.result
+
+    def now(self) -> float:
+        return self.time
+
+    async def sleep(self, seconds: float) -> None:
+        woken = self.loop.create_future()
+        self.sleepers.append((self.time + seconds, woken))
+        await woken
+
+    def in_thread(self, function: Callable[[], T]) -> asyncio.Future[T]:
+        if isinstance(function, partial) and getattr(function.func, "__self__", None) is self._store:
+            return self.pause(function.func.__name__, function.args[0], function)
+        return self.loop.in_thread(function)
+
+    def on_loop(self, function: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
+        task = self.loop.stepwise(function, partial(self.pause, "await"))
+        result = asyncio.shield(task)  # Cancelling does not wait for the handler to give in.
+        result.add_done_callback(lambda _: task.cancel())
+        return result
+
+    async def fit(self, packets: Sequence[Packet], bucket: str | None) -> list[Packet]:
+        """With a bucket, a large body simply stays in its message."""
+        for packet in packets:
+            limit = limits.TOPIC_BYTES if packet.to.kind == "topic" else limits.QUEUE_BYTES
+            if packet.size > limit and not bucket:
+                raise PublishError(
+                    f"Cannot publish {packet.size:,} bytes to {packet.to}, which takes {limit:,}. "
+                    "Set payload_bucket to keep large bodies in S3."
+                )
+        return list(packets)
+
+    async def send(self, packets: Sequence[Packet]) -> None:
+        for packet in packets:
+            await self.pause("send", packet, partial(self._send, packet))
+
+    async def fetch(self, pointer: Pointer) -> bytes:
+        raise Reject("The body is in S3, which explore does not simulate. Test it in a Sandbox.")

@@ -1,0 +1,163 @@
+"""Workers on the real pipeline, and the moves that a scheduler can make among them."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from random import Random
+from typing import Any
+
+from msgflow.core.errors import Outage
+from msgflow.core.resources import destination_of
+from msgflow.core.spec import AppSpec
+from msgflow.core.store import Store
+from msgflow.pipeline.pipeline import Pipeline
+from msgflow.pipeline.ports import Outcome, Runtime
+from msgflow.pipeline.records import NEVER, Addresses, Listing, decode
+from msgflow.testing.explore.broker import Broker, Entry
+from msgflow.testing.explore.stage import Activity, Pause, Stage, Worker, current
+
+_SWEEP_EVERY = 2
+_TICK = 10
+_MOST_LISTINGS = 1000
+
+
+class World:
+    """After each move, await `settle` before looking or moving again. Those apps that have a store share `store`."""
+
+    def __init__(
+        self,
+        apps: Sequence[AppSpec],
+        store: Store,
+        resources: Mapping[str, Any],
+        random: Random,
+        max_receives: int = 1000,
+    ) -> None:
+        self.stage = Stage(store, lambda packet: self.broker.send(packet))
+        self.broker: Broker = Broker(apps, self.stage, max_receives)
+        self.activities: dict[Activity, asyncio.Task[None]] = {}
+        self._apps, self._store, self._resources = apps, store, resources
+        self._runtime = Runtime(self.stage, self.stage, self.stage, random)
+        self._readers = {destination_of(queue).name: (app, queue) for app in apps for queue in app.queues}
+        self._sweeps: dict[Listing, tuple[float, float]] = {}
+        """When a listing may be swept again, and the wait that led there."""
+
+    async def settle(self) -> None:
+        """Raises whatever the pipeline should not have."""
+        await self.stage.loop.quiet()
+        # A store call goes on when its caller is cancelled, as it would in its thread.
+        self.stage.pauses = [p for p in self.stage.pauses if not (p.kind == "await" and p.result.done())]
+        for activity, task in list(self.activities.items()):
+            if task.done():
+                del self.activities[activity]
+                if not task.cancelled():
+                    task.result()
+
+    def runnable(self) -> list[Pause]:
+        return [pause for pause in self.stage.pauses if pause.activity.worker.stalled_until <= self.stage.time]
+
+    def due(self) -> list[tuple[AppSpec, Listing]]:
+        return [(app, listing) for at, app, listing in self._listings() if at <= self.stage.time]
+
+    def next_time(self) -> float | None:
+        """When the passing of time next makes a difference."""
+        now = self.stage.time
+        times = [entry.visible_at for entry in self.broker.fronts()]
+        times += [at for at, woken in self.stage.sleepers if not woken.done()]
+        times += [at for at, _, _ in self._listings()]
+        times += [max(activity.worker.stalled_until, now + _TICK) for activity in self.activities]
+        return min((time for time in times if now < time < NEVER), default=None)
+
+    def deliver(self, entry: Entry, worker: Worker) -> Activity | None:
+        if (delivery := self.broker.receive(entry)) is None:
+            return None
+        app, queue = self._readers[entry.queue]
+        pipeline, activity = self._pipeline(worker, app), Activity(worker, entry, delivery, queue.visibility)
+        route = next(route for route in pipeline.routes.values() if route.queue is queue)
+
+        async def process() -> None:
+            try:
+                outcome = await pipeline.process(pipeline.open(route, delivery), activity)
+            except Outage:
+                outcome = Outcome("outage", hide=1)
+            if outcome.hide is None:
+                await self.stage.pause("settle", outcome, partial(self.broker.delete, entry))
+            else:
+                await self.stage.pause("settle", outcome, partial(self.broker.hide, entry, delivery, outcome.hide))
+
+        return self._start(activity, process)
+
+    def sweep(self, app: AppSpec, listing: Listing, worker: Worker) -> Activity:
+        # A listing that a sweep leaves as it is waits for a lease to end. Looking ever less often keeps runs short.
+        wait = self._sweeps[listing][1] * 2 if listing in self._sweeps else _SWEEP_EVERY
+        self._sweeps[listing] = (self.stage.time + wait, min(wait, 60))
+        activity = Activity(worker)
+        return self._start(activity, partial(self._pipeline(worker, app).sweep, listing, activity))
+
+    def resume(self, pause: Pause) -> Exception | None:
+        """Let it happen. Returns the error that its caller gets, if any."""
+        self.stage.pauses.remove(pause)
+        pause.activity.has_effects |= pause.kind in ("commit", "send")
+        try:
+            result = pause.action()
+        except Exception as error:
+            if not pause.result.done():
+                pause.result.set_exception(error)
+            return error
+        if not pause.result.done():
+            pause.result.set_result(result)
+        return None
+
+    def crash(self, worker: Worker) -> None:
+        worker.dead = True
+        self.stage.pauses = [pause for pause in self.stage.pauses if pause.activity.worker is not worker]
+        for activity, task in self.activities.items():
+            if activity.worker is worker:
+                self.lapse(activity)
+                task.cancel()
+
+    def lapse(self, activity: Activity) -> None:
+        """Its delivery is no longer renewed."""
+        if activity.entry and activity.delivery and math.isinf(activity.entry.visible_at):
+            self.broker.hide(activity.entry, activity.delivery, activity.visibility)
+
+    def advance(self, time: float) -> None:
+        if not self.stage.pauses:
+            self.stage.loop.skip(time - self.stage.time)  # So that a handler that waits for ever times out.
+        self.stage.time = time
+        for at, woken in self.stage.sleepers:
+            if at <= time and not woken.done():
+                woken.set_result(None)
+        self.stage.sleepers = [(at, woken) for at, woken in self.stage.sleepers if not woken.done()]
+
+    async def close(self) -> None:
+        if self.activities:
+            for worker in {activity.worker for activity in self.activities}:
+                self.crash(worker)
+            await self.settle()
+
+    def _start(self, activity: Activity, work: Callable[[], Awaitable[None]]) -> Activity:
+        async def run() -> None:
+            current.set(activity)
+            try:
+                await work()
+            except Outage:
+                self.lapse(activity)
+
+        self.activities[activity] = asyncio.create_task(run())
+        return activity
+
+    def _pipeline(self, worker: Worker, app: AppSpec) -> Pipeline:
+        if app.name not in worker.pipelines:
+            facts = {queue: self.broker.facts[destination_of(queue).name] for queue in app.queues}
+            worker.pipelines[app.name] = Pipeline(app, facts, self._runtime, self._resources.get(app.name))
+        return worker.pipelines[app.name]
+
+    def _listings(self) -> list[tuple[float, AppSpec, Listing]]:
+        return [
+            (max(listing.due, self._sweeps.get(listing, (0, 0))[0]), app, listing)
+            for app in self._apps
+            if app.holds_messages
+            for record in self._store.scan(Addresses(app.name).waiting, limit=_MOST_LISTINGS)
+            for listing in [decode(Listing, record)]
+        ]
