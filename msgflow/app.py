@@ -4,7 +4,8 @@ import asyncio
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import UUID
@@ -137,6 +138,16 @@ class App:
 
 def spec_of(app: App) -> AppSpec:
     return app._spec
+
+
+@contextmanager
+def swapped(app: App, spec: AppSpec) -> Iterator[None]:
+    """For the test tools: `app.load` must see their store, not the configured one."""
+    original, app._spec = app._spec, spec
+    try:
+        yield
+    finally:
+        app._spec = original
 
 
 def _policy(retry: Retry) -> Retry:

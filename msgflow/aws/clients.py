@@ -17,6 +17,7 @@ from msgflow.aws.errors import explain
 T = TypeVar("T")
 Json = dict[str, Any]
 
+_LOADERS: dict[str | None, Any] = {}
 _TIMEOUTS = {"connect_timeout": 5, "read_timeout": 30, "tcp_keepalive": True}
 
 
@@ -39,6 +40,16 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     raise RuntimeError("A coroutine over BlockingAws awaited something else.")
 
 
+def _new_session(sdk: Any, core_module: Any) -> Any:
+    """Sessions share the service models, which take a tenth of a second and megabytes to load."""
+    core = core_module.get_session()
+    session = sdk.Session(botocore_session=core)
+    core.register_component(
+        "data_loader", _LOADERS.setdefault(os.getenv("AWS_DATA_PATH"), core.get_component("data_loader"))
+    )
+    return session
+
+
 def _region(session: Any) -> str | None:
     # botocore overlooks AWS_REGION, which is the one that ECS and the other SDKs use.
     return session.region_name or os.environ.get("AWS_REGION")
@@ -55,12 +66,13 @@ class BlockingAws:
 
     def client(self, service: str, region: str | None = None) -> Any:
         import boto3
+        import botocore.session
         from botocore.config import Config
 
         with self._lock:
             if (service, region) not in self._clients:
                 try:
-                    self._session = self._session or boto3.Session()
+                    self._session = self._session or _new_session(boto3, botocore.session)
                     self._clients[service, region] = self._session.client(
                         service, region_name=region or _region(self._session), config=Config(**self._config)
                     )
@@ -143,9 +155,10 @@ class AsyncAws:
 
     def _get_session(self) -> Any:
         import aioboto3
+        import aiobotocore.session
 
         try:
-            self._session = self._session or aioboto3.Session()
+            self._session = self._session or _new_session(aioboto3, aiobotocore.session)
         except Exception as error:
             raise explain(error) from error
         return self._session

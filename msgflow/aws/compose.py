@@ -1,6 +1,7 @@
 """Turns a new message into a packet, and refuses what AWS would refuse."""
 
 import math
+from weakref import WeakValueDictionary
 
 from pydantic_core import PydanticSerializationError
 
@@ -14,6 +15,9 @@ from msgflow.core.message import Message, shape_of
 from msgflow.core.resources import Destination, Queue, Topic, destination_of
 from msgflow.core.text import digest, plain
 from msgflow.core.time import Duration, to_seconds
+
+CLASSES = WeakValueDictionary[tuple[Destination | None, str], type[Message]]()
+"""The class last published under each wire type, there and anywhere, for the test tools to read messages back."""
 
 MAX_ID = 1024
 MAX_OWN_ATTRIBUTES = limits.MAX_ATTRIBUTES - 2
@@ -34,6 +38,7 @@ def compose(
         body = message.model_dump_json(by_alias=True)
     except PydanticSerializationError as error:
         raise PublishError(f"Cannot write {message.__wire_type__} as JSON: {error}. Correct the field.") from error
+    CLASSES[to, message.__wire_type__] = CLASSES[None, message.__wire_type__] = type(message)
     return compose_json(to, body, message.__wire_type__, shape_of(type(message)).key(message), id, delay, attributes)
 
 
@@ -60,7 +65,7 @@ def compose_json(
         if len(carried) > MAX_OWN_ATTRIBUTES:
             raise ValueError(f"there is room for {MAX_OWN_ATTRIBUTES} attributes. Move the rest into the message.")
         if type is not None:
-            carried[wire.TYPE] = _value(wire.TYPE, type)
+            carried[wire.TYPE] = attribute_value(wire.TYPE, type)
         carried[wire.STAMP] = wire.stamp_attribute(Stamp(wire.FORMAT, id, key))
     except ValueError as error:
         raise PublishError(f"Cannot publish {type or 'a message'} to {to}: {error}") from None
@@ -91,10 +96,10 @@ def _attribute(name: str, value: object) -> Attribute:
             f"{name!r} cannot name an attribute. Use up to 256 letters, digits, -, _ and single inner dots, "
             "not starting with aws. or amazon."
         )
-    return _value(name, value)
+    return attribute_value(name, value)
 
 
-def _value(name: str, value: object) -> Attribute:
+def attribute_value(name: str, value: object) -> Attribute:
     if isinstance(value, bytes) and value:
         return {"DataType": "Binary", "BinaryValue": value}
     if isinstance(value, str) and value and not limits.FORBIDDEN.search(value):

@@ -3,7 +3,8 @@
 import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -14,6 +15,7 @@ from msgflow.core.time import Duration
 MAX_HIDDEN = 43_200  # SQS hides a delivery for at most 12 hours
 
 Kind = Literal["queue", "topic"]
+_local: list[bool] = []
 _NAME = r"[A-Za-z0-9_-]+(\.fifo)?"
 _FORMS = {
     "queue": re.compile(rf"(arn:[\w-]+:sqs:[\w-]+:\d+:|https?://\S+/)?{_NAME}"),
@@ -131,4 +133,18 @@ class Queue(_Resource):
 
 
 def destination_of(target: Queue | Topic) -> Destination:
-    return Destination(target._kind, target.name if target.external else prefixed(target.name))
+    return Destination(target._kind, reference_of(target) if target.external else prefixed(target.name))
+
+
+def reference_of(resource: Queue | Topic) -> str:
+    return short_name(resource.name) if _local else resource.name
+
+
+@contextmanager
+def local_names() -> Iterator[None]:
+    """On local AWS, a queue or topic of some real account is played by one with the same name."""
+    _local.append(True)
+    try:
+        yield
+    finally:
+        _local.pop()

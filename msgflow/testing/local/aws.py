@@ -23,9 +23,10 @@ class LocalAws:
     Each instance has its own state. `calls` counts the requests by "service:Action", a long poll from its start.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, journal: bool = False) -> None:
         self.calls: Counter[str] = Counter()
         self._world = World()
+        self._world.journal = {} if journal else None
         self._server: Server | None = None
         self._clients: dict[str, Any] = {}
 
@@ -84,6 +85,11 @@ class LocalAws:
             queue = self._queue(queue_name)
             queue.catch_up()
             return [message.describe() for message in queue.stored.values()]
+
+    def accepted(self, kind: str, name: str) -> list[dict[str, Any]]:
+        """With `journal`, every message that the "queue" or "topic" has taken, in order."""
+        with self._world.changed:
+            return list((self._world.journal or {}).get((kind, name), ()))
 
     def next_visible(self, queue_name: str) -> float | None:
         """Seconds until a receive could return something, or None if the queue is empty."""

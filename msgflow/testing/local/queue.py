@@ -96,6 +96,7 @@ class Queue(models.Queue):
             message.sequence_number = identity["SequenceNumber"] = str(next(SEQUENCE))
             self._sent.put(key, identity, now)
         self._add(message, visible_at=now + (self.delay_seconds if delay is None or self.fifo_queue else delay))
+        self.world.note("queue", self.name, message.describe)
         return identity | digests
 
     def receive(self, count: int, visibility: int) -> list[Message]:

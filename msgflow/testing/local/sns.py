@@ -93,6 +93,7 @@ class Backend(SNSBackend):
             identity["SequenceNumber"] = str(next(SEQUENCE))
             history.published.put(key, identity, now)
         entry |= {**identity, "at": now}
+        self.world.note("topic", topic.name, lambda: {**entry, "Body": entry["Message"]})
         if history.archive_days:
             self.archive_of(topic).append(entry)
         for subscription in self._get_topic_subscriptions(topic):

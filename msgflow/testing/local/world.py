@@ -32,12 +32,17 @@ class World:
         self.interruptions = 0
         self.skipped = 0.0
         self.closed = False
+        self.journal: dict[tuple[str, str], list[dict[str, Any]]] | None = None
         self._accounts: dict[Any, Any] = {}
         self._buckets: dict[str, tuple[str, str]] = {}
         self._tracked: dict[Any, int] = {}
 
     def now(self) -> float:
         return time.time() + self.skipped
+
+    def note(self, kind: str, name: str, message: Callable[[], dict[str, Any]]) -> None:
+        if self.journal is not None:
+            self.journal.setdefault((kind, name), []).append(message())
 
     def announce(self) -> None:
         """Wake whatever waits for a change. The caller holds the lock."""

@@ -1,0 +1,88 @@
+"""Runs a real worker on local AWS until nothing is left to do, skipping the time that it would spend waiting."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from msgflow.aws import wire
+from msgflow.aws.wire import Delivery
+from msgflow.core.spec import AppSpec
+from msgflow.pipeline.records import NEVER
+from msgflow.testing.local import LocalAws
+from msgflow.worker.worker import Worker
+
+_BEAT = 0.002
+_FLOW_PER_MESSAGE = 10
+
+
+class LocalClock:
+    def __init__(self, aws: LocalAws) -> None:
+        self._aws = aws
+
+    def now(self) -> float:
+        return self._aws.now()
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+
+class Draining:
+    def __init__(self, aws: LocalAws, apps: Sequence[AppSpec], limit: int, timeout: float) -> None:
+        self._aws, self._limit, self._timeout = aws, limit, timeout
+        self._worker = Worker(apps, grace=0.5, clock=LocalClock(aws), long_polls=False)
+
+    async def run(self, queued: int) -> None:
+        worker = self._worker
+        serving = asyncio.create_task(worker.serve())
+        try:
+            while not (worker.started.is_set() or serving.done()):  # noqa: ASYNC110
+                await asyncio.sleep(_BEAT)
+            if worker.thread and not serving.done():
+                await worker.thread.run(self._until_idle(self._limit + _FLOW_PER_MESSAGE * queued))
+        finally:
+            worker.stop()
+            await serving
+
+    async def _until_idle(self, most: int) -> None:
+        """On the engine's loop, so that nothing starts between finding the worker idle and skipping time."""
+        consumers, progress, deadline = self._worker.consumers, -1, 0.0
+        while True:
+            outcomes = sum((consumer.route.outcomes for consumer in consumers), Counter[str]())
+            if outcomes["handled"] > most:
+                raise AssertionError(
+                    f"drain() gave up after {most} handler runs: the flow looks endless. {self._busy()} "
+                    "Look for handlers that publish in a circle, or pass drain(limit=...)."
+                )
+            if progress != (progress := outcomes.total() - outcomes["outage"] - outcomes["postponed"]):
+                deadline = time.monotonic() + self._timeout
+            if time.monotonic() > deadline:
+                raise AssertionError(f"drain() gave up: nothing finished for {self._timeout:g} s. {self._busy()}")
+            if problems := self._worker.problems():
+                raise AssertionError(f"drain() gave up: the worker is stalled. {' '.join(problems)}")
+            waits = self._waits()
+            if all(consumer.idle for consumer in consumers) and 0 not in waits:
+                dues = [await sweeper.sweep() for sweeper in self._worker.sweepers]
+                if all(consumer.idle for consumer in consumers):
+                    waits = self._waits() + [due - self._aws.now() for due in dues if due and due < NEVER]
+                    if all(wait is None for wait in waits):
+                        return
+                    self._aws.skip(max(0, min(wait for wait in waits if wait is not None)))
+            for consumer, wait in zip(consumers, self._waits(), strict=True):
+                if wait == 0:
+                    consumer.wake()
+            await asyncio.sleep(_BEAT)
+
+    def _waits(self) -> list[float | None]:
+        return [self._aws.next_visible(consumer.route.facts.queue.name) for consumer in self._worker.consumers]
+
+    def _busy(self) -> str:
+        parts = []
+        for consumer in self._worker.consumers:
+            name = consumer.route.facts.queue.name
+            recent = [wire.read(Delivery.from_sqs(m)) for m in self._aws.accepted("queue", name)[-50:]]
+            types = ", ".join(sorted({letter.text(wire.TYPE) or "untyped" for letter in recent}))
+            running = f", now at {', '.join(list(consumer.lanes.open)[:3])}" if consumer.lanes.open else ""
+            if consumer.route.outcomes or running:
+                parts.append(f"{name} has handled {consumer.route.outcomes['handled']} ({types}){running}.")
+        return " ".join(parts)

@@ -1,0 +1,63 @@
+"""Messages as a test wants to see them."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_core import from_json
+
+from msgflow.aws import wire
+from msgflow.aws.compose import CLASSES
+from msgflow.aws.wire import Failure, Letter
+from msgflow.core.resources import Destination
+
+
+@dataclass(frozen=True)
+class DeadLetter:
+    """`reason` and `error` are empty if SQS moved the message itself, or if it had no room for a cause."""
+
+    id: str
+    type: str | None
+    key: str | None
+    reason: str
+    error: str
+    attempts: int
+    body: str
+    attributes: dict[str, str | bytes]
+    traceback: str = field(repr=False)
+
+    @classmethod
+    def of(cls, letter: Letter) -> "DeadLetter":
+        cause = letter.stamp.failure or Failure("")
+        type, key = cause.type or letter.text(wire.TYPE), letter.stamp.key or letter.delivery.group
+        return cls(
+            letter.stamp.id,
+            type,
+            key,
+            cause.reason,
+            cause.error,
+            cause.attempts,
+            letter.body,
+            letter.values,
+            cause.traceback,
+        )
+
+    def __repr__(self) -> str:
+        head = f"<DeadLetter {self.type} {self.id} for {self.key}, {self.reason} after {self.attempts} attempts"
+        return f"{head}:\n{self.traceback}>" if self.traceback else f"{head}: {self.error}>"
+
+
+def messages_in(to: Destination, letters: Iterable[Letter]) -> list[Any]:
+    """Each message once, as the class that it was published as; or else as its JSON, or its text."""
+    found: dict[tuple[str, str], Any] = {}
+    for letter in letters:
+        name = letter.text(wire.TYPE) or ""
+        identity = name, letter.stamp.id
+        if identity not in found and not letter.stamp.tombstone:
+            found[identity] = letter.body
+            with suppress(ValueError):
+                found[identity] = from_json(letter.body)
+                if model := CLASSES.get((to, name)) or CLASSES.get((None, name)):
+                    found[identity] = model.model_validate_json(letter.body, by_alias=True, by_name=True)
+    return list(found.values())

@@ -1,0 +1,200 @@
+"""Apps on a private local AWS, for the length of a test."""
+
+import asyncio
+import json
+import tempfile
+import uuid
+from collections.abc import Coroutine, Mapping
+from contextlib import AsyncExitStack, ExitStack, nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, TypeVar
+from uuid import UUID
+
+from msgflow.app import App, spec_of, swapped
+from msgflow.aws import copies, wire
+from msgflow.aws.clients import BlockingAws, run_blocking
+from msgflow.aws.compose import attribute_value, destination
+from msgflow.aws.gateway import Gateway
+from msgflow.aws.publishers import Publishing
+from msgflow.aws.wire import Delivery, Letter, Packet
+from msgflow.core.checks import check_together
+from msgflow.core.context import AttributeValues
+from msgflow.core.errors import ConfigError, MsgflowError
+from msgflow.core.message import Message, entity_key
+from msgflow.core.resources import Destination, Queue, Topic, local_names
+from msgflow.core.spec import AppSpec, Lifespan
+from msgflow.core.state import Model
+from msgflow.core.store import Store
+from msgflow.core.text import plain
+from msgflow.core.time import Duration
+from msgflow.deploy.apply import apply
+from msgflow.pipeline.state import load_state
+from msgflow.testing.draining import Draining
+from msgflow.testing.local import LocalAws
+from msgflow.testing.results import DeadLetter, messages_in
+from msgflow.testing.standins import stand_in
+from msgflow.worker.bridge import EngineThread
+from msgflow.worker.engine import lifespan_of
+
+T = TypeVar("T")
+
+
+class Sandbox:
+    """The real worker on local AWS. Handlers run only inside `drain`, on a loop of the sandbox's own.
+
+    `store` and `lifespan` replace the apps' own. Without `store`, each app gets an empty one of the same kind.
+    """
+
+    def __init__(self, *apps: App, store: Store | None = None, lifespan: Lifespan | None = None) -> None:
+        if not apps or not all(isinstance(app, App) for app in apps):
+            raise ConfigError("A Sandbox takes one or more apps: Sandbox(app) or Sandbox(shop, warehouse).")
+        self._apps, self._store, self._lifespan = apps, store, lifespan
+        self._stack: ExitStack | None = None
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self._aws = stack.enter_context(LocalAws(journal=True))
+            stack.enter_context(self._aws.activate())
+            stack.enter_context(local_names())
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            self._specs = [self._adapt(spec_of(app), folder) for app in self._apps]
+            check_together(self._specs)
+            for app, spec in zip(self._apps, self._specs, strict=True):
+                stack.enter_context(swapped(app, spec))
+            clients = BlockingAws()
+            stack.callback(clients.close)
+            apply(self._specs, clients, everything=True)
+            self._gateway = Gateway(clients)
+            bucket = next((spec.payload_bucket for spec in self._specs if spec.payload_bucket), None)
+            self._publishing = Publishing(clients, bucket)
+            self._thread = EngineThread()
+            stack.callback(self._thread.close)
+            self._running = self._enter_lifespans(stack)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        stack, self._stack = self._stack, None
+        if stack:
+            stack.close()
+
+    def publish(
+        self,
+        target: Queue | Topic,
+        message: Message | str | Mapping[str, Any],
+        *,
+        id: str | None = None,
+        delay: Duration | None = None,
+        attributes: AttributeValues | None = None,
+        group: str | None = None,
+    ) -> str | None:
+        """Publish a Message, and return its id.
+
+        Text, or a dict as JSON, goes out as another producer's would: with only `attributes`, and in `group` on FIFO.
+        """
+        to = self._find(target)
+        if isinstance(message, Message):
+            if group is not None:
+                raise ConfigError("A Message's group comes from its Key. Drop group=, or publish a raw body.")
+            ids = None if id is None else [id]
+            return run_blocking(self._publishing.publish(target, [message], ids, delay, attributes))[0]
+        if id is not None or delay is not None:
+            raise ConfigError("A raw body takes no id or delay. Publish a Message instead.")
+        body = message if isinstance(message, str) else json.dumps(message)
+        carried = {name: attribute_value(name, value) for name, value in (attributes or {}).items()}
+        fifo = (plain(group or "sandbox"), uuid.uuid4().hex) if to.fifo else (group, None)
+        self._send([Packet(to, body, carried, *fifo)])
+        return None
+
+    def drain(self, *, limit: int = 500, timeout: float = 30) -> None:
+        """Run the handlers until nothing is left to do. Delays and backoff take no real time.
+
+        Gives up after `limit` runs beyond ten for each queued message, or if nothing finishes for `timeout` seconds.
+        """
+        queued = sum(len(self._aws.peek(self._find(queue).name)) for spec in self._specs for queue in spec.queues)
+        self._wait(Draining(self._aws, self._running, limit, timeout).run(queued))
+
+    def published(self, target: Queue | Topic) -> list[Any]:
+        """Every message that the topic or queue has been sent, once and in order."""
+        to = self._find(target)
+        return messages_in(to, _letters(self._aws.accepted(to.kind, to.name)))
+
+    def dead_letters(self, queue: Queue) -> list[DeadLetter]:
+        return [DeadLetter.of(letter) for letter in _letters(self._aws.peek(self._dlq(queue).name))]
+
+    def redrive(self, queue: Queue) -> int:
+        """Move the queue's dead letters back to it, and return how many. They run in the next `drain`."""
+        to, dlq, directory = self._find(queue), self._dlq(queue), self._gateway.directory
+        letters = _letters(self._aws.peek(dlq.name))
+        self._send([copies.redriven_copy(letter, to, run_blocking(directory.max_bytes(to))) for letter in letters])
+        self.client("sqs").purge_queue(QueueUrl=run_blocking(directory.locate(dlq)).address)
+        return len(letters)
+
+    def load(self, model: type[Model], entity: str, key: str | int | UUID) -> Model | None:
+        """The entity's State, in the app whose handlers keep this model."""
+        self._check_open()
+        stored = [spec for spec in self._specs if spec.store]
+        owners = [spec for spec in stored if any(h.signature.state is model for h in spec.handlers)] or stored
+        if len(owners) != 1:
+            raise ConfigError(f"{len(owners)} apps here could have a {model.__name__}. Ask one with app.load(...).")
+        return load_state(owners[0], model, entity_key(entity, key))
+
+    def client(self, service: str) -> Any:
+        """A boto3 client on the sandbox."""
+        self._check_open()
+        return self._aws.client(service)
+
+    def _adapt(self, spec: AppSpec, folder: Path) -> AppSpec:
+        store = (self._store or stand_in(spec, folder)) if spec.store else None
+        for handler in spec.handlers:
+            if store and handler.signature.session:
+                store.check(handler.signature.session)
+        return replace(spec, store=store, lifespan=self._lifespan or spec.lifespan)
+
+    def _enter_lifespans(self, stack: ExitStack) -> list[AppSpec]:
+        """Once, and in one task, as in a process. Returns the apps with lifespans that only hand that on."""
+        entered, ending = asyncio.Queue[list[AppSpec] | BaseException](), asyncio.Event()
+
+        async def live() -> None:
+            async with AsyncExitStack() as lifespans:
+                try:
+                    values = [await lifespans.enter_async_context(lifespan_of(spec)) for spec in self._specs]
+                except BaseException as error:
+                    return entered.put_nowait(error)
+                pairs = zip(self._specs, values, strict=True)
+                entered.put_nowait([replace(spec, lifespan=partial(nullcontext, value)) for spec, value in pairs])
+                await ending.wait()
+
+        stack.callback(asyncio.run_coroutine_threadsafe(live(), self._thread.loop).result)
+        stack.callback(self._thread.loop.call_soon_threadsafe, ending.set)
+        if isinstance(result := self._wait(entered.get()), BaseException):
+            raise result
+        return result
+
+    def _wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(coroutine, self._thread.loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def _check_open(self) -> None:
+        if self._stack is None:
+            raise MsgflowError("This Sandbox is not running. Use it inside `with Sandbox(app) as aws:`.")
+
+    def _find(self, target: Queue | Topic) -> Destination:
+        self._check_open()
+        return destination(target)
+
+    def _dlq(self, queue: Queue) -> Destination:
+        return run_blocking(self._gateway.directory.facts(self._find(queue))).dlq
+
+    def _send(self, packets: list[Packet]) -> None:
+        if packets and (unsent := run_blocking(self._gateway.send(packets))):
+            raise MsgflowError(next(filter(None, unsent.values())))
+
+
+def _letters(messages: list[dict[str, Any]]) -> list[Letter]:
+    return [wire.read(Delivery.from_sqs(message)) for message in messages]

@@ -1,0 +1,96 @@
+import json
+import subprocess
+import sys
+from typing import Annotated
+
+import pytest
+
+from msgflow import App, Context, Key, Message, Queue, Retry, Topic
+from msgflow.aws import payloads
+from msgflow.aws.errors import AwsError
+from msgflow.aws.gateway import Gateway
+from msgflow.testing import Sandbox
+
+topic = Topic("scans")
+inbox = Queue("inbox", subscribe=[topic])
+
+
+class Scan(Message):
+    page: Annotated[str, Key("page")] = "1"
+    text: str
+
+
+def reader(name="app", queue=inbox, **options):
+    app, seen = App(name, **{"payload_bucket": "payloads"} | options), []
+
+    @app.handler(queue)
+    def read(event: Scan, ctx: Context):
+        seen.append((event, ctx.attempt))
+
+    return app, seen
+
+
+def pointer(key, bucket="payloads"):
+    return json.dumps(["software.amazon.payloadoffloading.PayloadS3Pointer", {"s3BucketName": bucket, "s3Key": key}])
+
+
+def extended_client(aws, code):
+    """In a process of its own, because importing AWS's package patches boto3."""
+    setup = (
+        "import boto3, sqs_extended_client; sqs = boto3.client('sqs'); sqs.large_payload_support = 'payloads'; "
+        "url = sqs.get_queue_url(QueueName='inbox')['QueueUrl']; "
+    )
+    return subprocess.run([sys.executable, "-c", setup + code], check=True, capture_output=True, text=True).stdout
+
+
+def test_two_subscribers_both_get_a_large_message():
+    (one, first), (two, second) = reader("one"), reader("two", Queue("other", subscribe=[topic]))
+    scan = Scan(text="é" * 200_000)
+    with Sandbox(one, two) as aws:
+        aws.publish(topic, scan)
+        aws.publish(topic, Scan(text="small"))
+        aws.drain()
+        assert aws.client("s3").list_objects_v2(Bucket="payloads")["KeyCount"] == 1
+    assert sorted(first, key=str) == sorted(second, key=str) == [(Scan(text="small"), 1), (scan, 1)]
+
+
+def test_large_messages_pass_to_and_from_aws_extended_client():
+    app, seen = reader()
+    with Sandbox(app) as aws:
+        extended_client(aws, """sqs.send_message(QueueUrl=url, MessageBody='{"text": "%s"}' % ('x' * 300_000))""")
+        aws.drain()
+        assert seen == [(Scan(text="x" * 300_000), 1)]
+        aws.publish(inbox, Scan(text="y" * 1_100_000))
+        body = extended_client(aws, "print(sqs.receive_message(QueueUrl=url)['Messages'][0]['Body'])")
+    assert Scan.model_validate_json(body) == Scan(text="y" * 1_100_000)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [(pointer("k", "elsewhere"), "payload_bucket"), (pointer("gone"), "does not exist"), (pointer("big"), "the limit")],
+)
+def test_a_pointer_that_cannot_be_followed_is_dead_lettered(monkeypatch, body, cause):
+    monkeypatch.setattr(payloads, "MAX_PAYLOAD", 100)
+    app, _ = reader()
+    with Sandbox(app) as aws:
+        aws.client("s3").put_object(Bucket="payloads", Key="big", Body=b"x" * 101)
+        aws.publish(inbox, body)
+        aws.drain()
+        [dead] = aws.dead_letters(inbox)
+    assert (dead.body, cause in dead.error) == (body, True)
+
+
+def test_s3_being_down_is_an_outage_and_spends_no_attempt(monkeypatch):
+    fetch, outages = Gateway.fetch, [AwsError("S3 is down", "503")] * 2
+
+    async def flaky(self, where):
+        if outages:
+            raise outages.pop()
+        return await fetch(self, where)
+
+    monkeypatch.setattr(Gateway, "fetch", flaky)
+    app, seen = reader(retry=Retry(1))
+    with Sandbox(app) as aws:
+        aws.publish(topic, Scan(text="x" * 300_000))
+        aws.drain()
+    assert ([attempt for _, attempt in seen], outages) == ([1], [])
