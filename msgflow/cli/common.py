@@ -45,7 +45,7 @@ def shared_options(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(profile: str | None, region: str | None, endpoint_url: str | None, **arguments: Any) -> None:
         try:
-            with _environment(_aws_variables(profile, region, endpoint_url)):
+            with environment(_aws_variables(profile, region, endpoint_url)):
                 command(**arguments)
         except MsgflowError as error:
             raise click.ClickException(printable(str(error), keep="\n")) from None
@@ -74,7 +74,9 @@ def _aws_variables(profile: str | None, region: str | None, endpoint_url: str | 
 
 
 @contextmanager
-def _environment(variables: Mapping[str, str | None]) -> Iterator[None]:
+def environment(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """Set these variables, or with None unset them, for the length of a block."""
+
     def put(values: Mapping[str, str | None]) -> None:
         for name, value in values.items():
             if value is None:

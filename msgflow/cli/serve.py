@@ -6,9 +6,20 @@ from contextlib import ExitStack
 import click
 
 from msgflow.cli import values
-from msgflow.cli.common import apps_argument, connect, example, load_apps, note, say, say_json, shared_options
+from msgflow.cli.common import (
+    apps_argument,
+    connect,
+    environment,
+    example,
+    load_apps,
+    note,
+    say,
+    say_json,
+    shared_options,
+)
 from msgflow.cli.logs import log_as_json
 from msgflow.core.errors import ConfigError
+from msgflow.core.resources import local_names
 
 
 @click.command(epilog=example("msgflow run shop.apps:warehouse shop.apps:email --port 9100"))
@@ -69,8 +80,13 @@ def dev(apps: tuple[str, ...], as_json: bool) -> None:
             f"`msgflow dev` needs the `testing` extra ({error}). From msgflow's source folder: pip install '.[testing]'"
         ) from None
 
-    # The apps are imported only now, so that the clients which they create at import reach local AWS too.
-    with LocalAws() as local, local.activate():
+    # moto reads the AWS profile as it starts, and fails if that is missing.
+    with (
+        environment({"AWS_PROFILE": None, "AWS_DEFAULT_PROFILE": None}),
+        LocalAws() as local,
+        local.activate(),
+        local_names(),
+    ):
         specs = load_apps(apps)
         if as_json:
             log_as_json()
