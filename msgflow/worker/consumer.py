@@ -15,7 +15,7 @@ from msgflow.pipeline.pipeline import Pipeline
 from msgflow.pipeline.routing import Route
 from msgflow.worker.demand import Demand, needs_single_receives
 from msgflow.worker.lanes import Lanes
-from msgflow.worker.receipts import Receipts
+from msgflow.worker.receipts import Pulse, Receipts
 from msgflow.worker.slots import Floor, Slots
 from msgflow.worker.tasks import Tasks, Warnings, log
 
@@ -50,6 +50,7 @@ class Consumer:
         self._warnings, self._rare_warnings = Warnings(10), Warnings(300)
         self._batch = BATCH_ENTRIES
         self._poll_failures = 0
+        self._pulse = Pulse(2 * _TICK)
         self._pause, self._resumed_at = 0.0, -math.inf
         self.problem: str | None = None
         """Why polling is stalled. Other threads read it."""
@@ -147,7 +148,7 @@ class Consumer:
         except TimeoutError:
             raise AwsError(f"SQS did not answer a poll within {wait + _POLL_MARGIN} s.") from None
         # If this process was frozen while the reply waited, the deliveries are older than they look.
-        return [Delivery.from_sqs(m) for m in reply.get("Messages", ())], min(time.monotonic(), asked + wait + 0.25)
+        return [Delivery.from_sqs(m) for m in reply.get("Messages", ())], max(asked, self._pulse.earliest_arrival())
 
     async def _poll_failed(self, error: Outage) -> None:
         if isinstance(error, SetupError) and not self.refused.done():
@@ -191,7 +192,7 @@ class Consumer:
         """Make room when slow keys fill the buffer while slots sit idle."""
         while True:
             await asyncio.sleep(_TICK)
-            slots, receipts, now = self._slots, self.receipts, time.monotonic()
+            slots, receipts, now = self._slots, self.receipts, self._pulse.beat()
             if slots.paused or not slots.free:
                 continue
             crowded = self._demand.is_full(receipts.count, receipts.bytes, slots.seconds)

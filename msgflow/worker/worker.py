@@ -118,5 +118,5 @@ class Worker:
         for answer in asyncio.as_completed([consumer.refused for consumer in self.consumers]):
             if error := await answer:
                 raise error
-        log.info("Listening on %s.", ", ".join(consumer.route.facts.queue.name for consumer in self.consumers))
         self.started.set()
+        log.info("Listening on %s.", ", ".join(consumer.route.facts.queue.name for consumer in self.consumers))
