@@ -42,8 +42,8 @@ def terraform(aws, tmp_path):
     (tmp_path / "provider.tf.json").write_text(json.dumps({"provider": {"aws": provider}}))
     environ = os.environ | {"TF_CLI_CONFIG_FILE": str(tmp_path / "terraformrc"), "CHECKPOINT_DISABLE": "1"}
 
-    def run(*arguments, expect=0):
-        command = [TOOLS / "terraform" / "bin" / "terraform", *arguments, "-no-color"]
+    def run(verb, *arguments, expect=0):
+        command = [TOOLS / "terraform" / "bin" / "terraform", verb, "-no-color", *arguments]
         done = subprocess.run(command, cwd=tmp_path, env=environ, text=True, capture_output=True, timeout=600)
         assert done.returncode == expect, done.stdout[-6000:] + done.stderr
         return done.stdout + done.stderr
@@ -123,7 +123,12 @@ def test_the_shop_runs_on_what_terraform_made(terraform, monkeypatch, tmp_path):
 
     checked = msgflow("infra", "check", *SHOP)
     assert (checked.exit_code, checked.output) == (0, "No drift and no dangerous setting was found.\n")
-    terraform("plan", "-detailed-exitcode")  # A second apply would change nothing.
+    # A second apply would change nothing, but for the spaces that moto puts in a redrive policy.
+    terraform("plan", "-out=again")
+    changes = [each["change"] for each in json.loads(terraform("show", "-json", "again"))["resource_changes"]]
+    assert changes
+    for change in changes:
+        assert json.dumps(change["before"]).replace(" ", "") == json.dumps(change["after"]).replace(" ", "")
     assert "prevent_destroy" in terraform("plan", "-destroy", "-refresh=false", expect=1)
 
 
