@@ -93,6 +93,7 @@ class Workers:
     def start(self, *arguments, grace=2, env=None, module="msgflow"):
         """`python -m MODULE run ARGUMENTS`, in this process's environment plus `env`, where None unsets a name."""
         variables = {name: str(value) for name, value in (os.environ | (env or {})).items() if value is not None}
+        variables.pop("PYTHONDONTWRITEBYTECODE", None)  # Compiling the libraries is most of a start without bytecode.
         assert variables["AWS_ENDPOINT_URL"].startswith("http://127.0.0.1:")
         command = [sys.executable, "-m", module, "run", *arguments, "--grace", str(grace)]
         self.started.append(WorkerProcess(command, variables, self._folder / f"worker-{len(self.started)}.log"))
