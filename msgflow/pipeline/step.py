@@ -116,10 +116,13 @@ class Step:
     async def _claim_and_run(self) -> Verdict | None:
         job, mark, now = self._job, self._mark.value, self._clock.now()
         tally = mark.tallies.get(job.letter.delivery.sqs_id) or Tally.of(job.letter.stamp)
+        if tally.failure and self._held and self.group:
+            # It died before it was held. FIFO would swallow the same dead letter again, and the first may be gone.
+            tally = Tally()
         self.attempt = tally.attempt
         if self._work.is_foreign(mark.lease):
             mark = replace(mark, takeovers=mark.takeovers + 1)
-            if mark.lease and mark.lease.alone:
+            if mark.lease and mark.lease.alone and not tally.failure:
                 return await self._fail(mark, verdicts.after_failure(job, tally, _CRASH, now, self._random.random()))
         if verdict := verdicts.without_running(job, tally, now, self._random.random()):
             return await self._fail(mark, verdict)
@@ -206,20 +209,30 @@ class Step:
         await self._flush()
         return verdict
 
-    async def _hold_in_group(self) -> Done:
+    async def _hold_in_group(self) -> Done | None:
         assert self.group
         line, letter, at = self.group.value, self._job.letter, self._records.at
         position = (line.version or 0) + 1
         ticket = Row(at.ticket(self.group.address, *order.identity(letter)), Ticket(0))
         await self._records.load([ticket])
         if ticket.record:
-            return Done("duplicate")
+            return await self._meet_held_twin(self.group, ticket.value.position)
         line = order.counted(replace(line, version=position, lease=None), self._job.route.name, +1)
         head = line.head and replace(line.head, retrying=False)
         line = replace(line, head=head, since=line.since or self._clock.now(), due=line.due or NEVER)
         held = Row(at.held(self.group.address, position), self._holding(position))
         await self._work.save({self.group: line, held: held.blank, ticket: Ticket(position)})
         return Done("held")
+
+    async def _meet_held_twin(self, group: Row[Line], position: int) -> Done | None:
+        """A twin that has been given up will never run, so this message is no duplicate of it."""
+        twin = Row(self._records.at.held(group.address, position), self._holding(position))
+        await self._records.load([twin])
+        if twin.record and not twin.value.dead:
+            return Done("duplicate")
+        if twin.record and not group.value.head:
+            await self._work.save(removal(self._records.at, group, group.value, twin, self._clock.now()))
+        return None
 
     async def _hold_for_gap(self, entity: Row[Line]) -> Verdict:
         job, now = self._job, self._clock.now()

@@ -304,7 +304,7 @@ def test_past_the_budget_it_samples_by_seed_and_says_so():
 def test_within_the_budget_there_is_no_warning():
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        assert 1 < explore(logging_app(inbox), steps(inbox, 1), expect_log(1)).runs < 1000
+        assert 1 < explore(logging_app(inbox), steps(inbox, 1), expect_log(1)).runs < 500
 
 
 def test_crashes_are_sampled_even_when_the_orders_alone_exceed_the_budget():

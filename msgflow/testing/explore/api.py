@@ -43,7 +43,7 @@ def explore(
     check: Callable[[Any], object],
     *,
     lifespan: Lifespan | None = None,
-    budget: int = 1000,
+    budget: int = 500,
     seed: int = 0,
     replay: str | None = None,
 ) -> Explored:

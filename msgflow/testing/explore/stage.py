@@ -18,7 +18,7 @@ from msgflow.testing.explore.broker import Entry
 from msgflow.testing.explore.loop import SteppingLoop
 
 T = TypeVar("T")
-_EPOCH = 1_800_000_000.0
+_EPOCH = 4_000_000_000.0  # Far ahead, so that no real store finds a record expired.
 
 
 @dataclass(eq=False)

@@ -1,0 +1,116 @@
+"""explore's simulator with its moves laid open, plus an operator and the faults that explore leaves out."""
+
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from random import Random
+from types import SimpleNamespace
+from unittest import mock
+
+from msgflow.app import spec_of
+from msgflow.aws import copies, limits, wire
+from msgflow.aws.compose import compose, destination
+from msgflow.core.errors import Outage
+from msgflow.pipeline import held
+from msgflow.pipeline.records import Addresses, Line, Mark, decode
+from msgflow.testing.explore.end import EndState
+from msgflow.testing.explore.stage import Worker
+from msgflow.testing.explore.story import log_as_steps
+from msgflow.testing.explore.world import World
+
+
+@asynccontextmanager
+async def cluster_of(app, *, seed=0, max_receives=1000):
+    """On the app's own store. Needs a SteppingLoop."""
+    cluster = Cluster(spec_of(app), seed, max_receives)
+    with log_as_steps(), mock.patch.object(held, "time", SimpleNamespace(time=cluster.stage.now)):
+        try:
+            yield cluster
+        finally:
+            await cluster.close()
+
+
+class Cluster(World):
+    def __init__(self, spec, seed, max_receives):
+        super().__init__([spec], spec.store, {}, Random(seed), max_receives)
+        self.spec = spec
+        self.end = EndState([spec], self.broker, {})
+        self._written = set()
+
+    def publish(self, target, message, id):
+        self.broker.send(compose(destination(target), message, id))
+
+    def resume(self, pause):
+        if pause.kind == "commit":
+            self._written |= {write.address for write in pause.subject}
+        return super().resume(pause)
+
+    # Faults
+
+    def refuse(self, pause):
+        pause.action = _outage
+        self.resume(pause)
+
+    def lose_reply(self, pause):
+        action = pause.action
+        pause.action = lambda: (action(), _outage())
+        self.resume(pause)
+
+    def time_out(self, pause):
+        """The caller gives up, and the request is still on its way."""
+        if not pause.result.done():
+            pause.result.set_exception(Outage("Timed out."))
+        pause.activity = replace(pause.activity, worker=Worker(0))
+
+    def stall(self, worker, seconds):
+        worker.stalled_until = self.stage.time + seconds
+        for activity in self.activities:
+            if activity.worker is worker:
+                self.lapse(activity)
+
+    # The operator
+
+    def dead_letters(self):
+        return [entry for facts in self.broker.facts.values() for entry in self.broker.queues[facts.dlq.name]]
+
+    def redrive(self, entry):
+        self.broker.send(copies.redriven_copy(wire.read(entry.delivery), self._source(entry), limits.QUEUE_BYTES))
+        self.broker.delete(entry)
+
+    def discard(self, entry):
+        """Returns whether a tombstone was sent."""
+        letter = wire.read(entry.delivery)
+        if blocking := bool(letter.stamp.failure and letter.stamp.failure.blocking):
+            self.broker.send(copies.tombstone(letter, self._source(entry)))
+        self.broker.delete(entry)
+        return blocking
+
+    def waiting(self):
+        return list(held.list_waiting(self.spec))
+
+    def skip(self, key):
+        return held.skip(self.spec, key)
+
+    def leftovers(self, *, heads=True):
+        """The records that should be gone, or emptied, once all is done."""
+        store = self.spec.store
+        found = store.scan(Addresses(self.spec.name).waiting, limit=100)
+        addresses = sorted(self._written)
+        for start in range(0, len(addresses), 10):
+            for record in filter(None, store.get(addresses[start : start + 10])):
+                kind = record.address.partition.split("#")[1]
+                if kind == "mark":
+                    unfinished = decode(Mark, record).outbox
+                elif kind in ("entity", "group"):
+                    line = decode(Line, record)
+                    unfinished = line.outbox or line.held or line.due or (heads and line.head)
+                else:
+                    unfinished = kind != "waiting"
+                found += [record] if unfinished else []
+        return found
+
+    def _source(self, entry):
+        return next(facts.queue for facts in self.broker.facts.values() if facts.dlq.name == entry.queue)
+
+
+def _outage():
+    raise Outage("No answer.")

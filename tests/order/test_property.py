@@ -1,0 +1,57 @@
+"""Whatever the order and the faults, no message is lost, repeated, reordered or stalled."""
+
+from dataclasses import replace
+
+import pytest
+
+from msgflow.pipeline import order
+from msgflow.pipeline.step import Step
+from msgflow.pipeline.work import Work
+from msgflow.stores import memory
+from tests.order.campaign import run_seeds
+
+FAULTS = {"crash", "stall", "refuse", "lose_reply", "time_out", "duplicate", "republish", "conflict", "backstop"}
+OPERATIONS = {"redrive", "discard", "tombstone", "skip", "sweep"}
+REASONS = {"exhausted", "rejected", "deferred", "gap"}
+
+
+@pytest.mark.parametrize("first", [0, 100])
+def test_many_seeds_in_memory(first):
+    assert run_seeds(range(first, first + 100)).keys() >= FAULTS | OPERATIONS | REASONS
+
+
+def test_a_few_seeds_on_each_store(store):
+    assert run_seeds([1, 2, 48, 50], store).keys() >= {"crash", "stall", "lose_reply", "conflict", "redrive", "sweep"}
+
+
+def test_a_seed_always_gives_the_same_run():
+    assert run_seeds([7, 8]) == run_seeds([7, 8])
+
+
+async def _nothing(*_):
+    pass
+
+
+async def _yes(*_):
+    return True
+
+
+def _unscheduled(line, now, moved=order.moved):
+    return replace(moved(line, now), due=line.due) if line.held else moved(line, now)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "without", "finding"),
+    [
+        pytest.param(memory, "_revision", lambda record: None, "lost|repeated|outbox|stalled", id="conditional writes"),
+        pytest.param(order, "admit", lambda job, entity: "run", "reordered", id="version checks"),
+        pytest.param(Step, "_waits_in_group", lambda step: False, "reordered", id="blocking"),
+        pytest.param(Step, "_flush", _nothing, "outbox", id="the outbox first"),
+        pytest.param(Work, "_landed", _yes, "lost|outbox|stalled", id="re-reading after a lost reply"),
+        pytest.param(order, "moved", _unscheduled, "stalled", id="sweeping after progress"),
+    ],
+)
+def test_it_fails_without_a_protection(monkeypatch, owner, name, without, finding):
+    monkeypatch.setattr(owner, name, without)
+    with pytest.raises(AssertionError, match=f"^({finding}):"):
+        run_seeds(range(300))
