@@ -1,0 +1,1 @@
+"""A seeded fault campaign: real workers, PostgreSQL and the referee. Run `python -m tests.chaos --help`."""

@@ -1,0 +1,126 @@
+"""The app that a campaign runs. Its table has no constraint, so only msgflow stands between a fault and a wrong row."""
+
+import asyncio
+import os
+import signal
+import time
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel
+from sqlalchemy import text
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
+
+from msgflow import App, Context, Key, Message, Queue, Retry, Sequential, SqlStore, State, Version
+from tests.chaos import traffic
+from tests.chaos.sabotage import remove
+
+LEASE = 5
+SCHEMA = "CREATE TABLE effects (serial bigserial, key text, number int)"
+_INSERT = text("INSERT INTO effects (key, number) VALUES (:key, :number)")
+_SLOW = 0.15
+
+
+class Payment(Message):
+    key: str
+    number: int
+    trait: str
+
+
+class Entry(Message):
+    key: Annotated[str, Key("account")]
+    number: int
+    trait: str
+
+
+class Delta(Message):
+    key: Annotated[str, Key("account")]
+    number: Annotated[int, Version()]
+    trait: str
+
+
+class FifoDelta(Message):
+    key: Annotated[str, Key("stock")]
+    number: Annotated[int, Version()]
+    trait: str
+
+
+# Types of their own let a redrive pick them alone, so an innocent dead letter stays for the checker to find.
+class FragilePayment(Payment): ...
+
+
+class FragileEntry(Entry): ...
+
+
+class FragileDelta(Delta): ...
+
+
+class FragileFifoDelta(FifoDelta): ...
+
+
+class Applied(Message):
+    key: Annotated[str, Key("account")]
+    number: int
+    count: int
+
+
+class Count(BaseModel):
+    value: int = 0
+
+
+downstream = Queue(traffic.DOWNSTREAM)
+app = App(
+    "chaos",
+    store=SqlStore(f"{os.environ['CHAOS_DATABASE']}?application_name=worker-{os.getpid()}"),
+    publishes=[downstream],
+    retry=Retry(attempts=3, delay=1, backoff="fixed"),
+)
+fixes = Path(os.environ["CHAOS_FIXES"])
+remove(os.environ.get("CHAOS_WITHOUT"))
+
+
+def inbox(name, **options):
+    return Queue(name, concurrency=4, visibility=LEASE, **options)
+
+
+def finish(message, count, ctx):
+    """Failures come last, when there is a write and an event to take back."""
+    ctx.publish(downstream, Applied(key=message.key, number=message.number, count=count))
+    if message.trait == "killer":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if message.trait == "flaky" and ctx.attempt == 1:
+        raise RuntimeError("flaky")
+    if message.trait == "fragile" and not (fixes / ctx.id).exists():
+        raise RuntimeError("not fixed yet")
+
+
+def count_and_finish(message, state, session, ctx):
+    session.execute(_INSERT, {"key": message.key, "number": message.number})
+    if message.trait == "slow":
+        time.sleep(_SLOW)
+    state.setdefault(Count()).value += 1
+    finish(message, state.value.value, ctx)
+
+
+@app.handler(inbox(traffic.PAYMENTS))
+async def pay(message: Payment | FragilePayment, session: AsyncSession, ctx: Context):
+    await session.execute(_INSERT, {"key": message.key, "number": message.number})
+    if message.trait == "slow":
+        await asyncio.sleep(_SLOW)
+    finish(message, 1, ctx)
+
+
+@app.handler(inbox(traffic.DELTAS), versions=Sequential())
+def add(message: Delta | FragileDelta, state: State[Count], session: Session, ctx: Context):
+    count_and_finish(message, state, session, ctx)
+
+
+@app.handler(inbox(traffic.FIFO_DELTAS), versions=Sequential())
+def add_from_fifo(message: FifoDelta | FragileFifoDelta, state: State[Count], session: Session, ctx: Context):
+    count_and_finish(message, state, session, ctx)
+
+
+@app.handler(inbox(traffic.BLOCKING, on_dead_letter="block"))
+def enter(message: Entry | FragileEntry, state: State[Count], session: Session, ctx: Context):
+    count_and_finish(message, state, session, ctx)

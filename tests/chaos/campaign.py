@@ -1,0 +1,206 @@
+"""Sends the traffic, and does harm while it flows. The seed fixes both; the timing is the machine's."""
+
+import json
+import math
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter, deque
+from random import Random
+
+import psycopg
+
+from tests.chaos import traffic
+from tests.chaos.checker import Evidence
+from tests.chaos.sender import Sender
+from tests.support.workers import ROOT
+
+WORKERS = 3
+_BLOWS = ("SIGKILL", "SIGKILL", "SIGSTOP", "SIGSTOP", "SIGSTOP", "SIGTERM", "database restart", "database crash")
+_DRIZZLE = {
+    **dict.fromkeys(("error", "throttle", "expired", "denied", "lost_reply"), 0.002),
+    "hang": 0.0003,
+    "entry": 0.003,
+    "duplicate": 0.01,
+}
+_STORM_RATE, _STORM_CALLS = 0.5, 8
+_MESSAGES_PER_ROUND = 10_000
+_BACKLOG, _CHUNK = 500, 100
+_REDRIVE_EVERY, _PATIENCE = 5, 60
+_BUG = re.compile(".*(This is a bug in msgflow|could not be processed|never retrieved).*")
+
+
+def message_id(message):
+    return json.loads(message["MessageAttributes"]["msgflow"]["StringValue"])["id"]
+
+
+class Campaign:
+    def __init__(self, items, seed, referee, postgres, workers, folder, lease):
+        self._items, self._random = items, Random(seed)
+        self._referee, self._postgres, self._workers, self._folder = referee, postgres, workers, folder
+        self._lease = lease
+        self._crew = [self._hire() for _ in range(WORKERS)]
+        self._frozen, self._doomed = {}, set()
+        self._redriving, self._redriven_at, self._turns = None, 0, deque(traffic.QUEUES)
+        self.done = Counter()
+        """What was done to the system."""
+        self.troubles = []
+        """What a worker did that none should, whatever the checker finds."""
+
+    def run(self):
+        order, sender = traffic.sending_order(self._items, self._random), Sender(self._referee.url)
+        rounds = math.ceil(len(self._items) / _MESSAGES_PER_ROUND)
+        deck = [*_BLOWS, *_DRIZZLE]
+        blows = [blow for _ in range(rounds) for blow in self._random.sample(deck, len(deck))]
+        schedule = deque((len(order) * (index + 1) / (len(blows) + 1), blow) for index, blow in enumerate(blows))
+        try:
+            for worker in self._crew:
+                worker.ready()
+            self._weather()
+            while sender.sent < len(order) and self._wait_until(self._has_room):
+                sender.send(order[sender.sent : sender.sent + _CHUNK])
+                while schedule and schedule[0][0] <= sender.sent:
+                    self._strike(schedule.popleft()[1])
+            self.done["sent"] = sender.sent
+            self._wait_until(self._settled)
+            self._referee.faults()
+            self._dismiss()
+        finally:
+            if self._redriving:
+                self._redriving.kill()
+                self._redriving.wait()
+        return self._evidence()
+
+    def _wait_until(self, condition):
+        """Returns False if nothing has gone downstream for too long."""
+        progress, since = None, time.monotonic()
+        while time.monotonic() - since < _PATIENCE:
+            self._tend()
+            depth = self._referee.stats()["depth"]
+            if condition(depth):
+                return True
+            if depth[traffic.DOWNSTREAM] != progress:
+                progress, since = depth[traffic.DOWNSTREAM], time.monotonic()
+            time.sleep(0.2)
+        self.troubles.append(f"Nothing moved for {_PATIENCE} s.")
+        return False
+
+    def _has_room(self, depth):
+        return sum(depth[queue] for queue in traffic.QUEUES) < _BACKLOG
+
+    def _settled(self, depth):
+        due = sum(item.trait not in traffic.HOPELESS for item in self._items)
+        if self._frozen or any(depth[queue] for queue in traffic.QUEUES) or depth[traffic.DOWNSTREAM] < due:
+            return False
+        return not any(map(self._fragile, traffic.QUEUES)) and not self._held()
+
+    def _tend(self):
+        """Be the orchestrator and the operator."""
+        for worker, until in list(self._frozen.items()):
+            if time.monotonic() > until:
+                worker.signal(signal.SIGCONT)
+                del self._frozen[worker]
+        for index, worker in enumerate(self._crew):
+            if not worker.alive:
+                self._examine(worker)
+                self._crew[index] = self._hire()
+        if self._redriving and self._redriving.poll() is None:
+            return
+        if time.monotonic() > self._redriven_at + _REDRIVE_EVERY / len(traffic.QUEUES):
+            self._redriven_at = time.monotonic()
+            self._turns.rotate()
+            self._redrive(self._turns[0])
+
+    def _hire(self):
+        return self._workers.start("tests.chaos.app:app", grace=4)
+
+    def _examine(self, worker):
+        code, log = worker.process.returncode, worker.log
+        self.troubles += [f"{worker.log_path.name}: {match[0]}" for match in _BUG.finditer(log)]
+        if code == -signal.SIGKILL and worker not in self._doomed:
+            self.done["killed by a message"] += 1
+        elif code > 0 and "Listening on" not in log and "Traceback" not in log:
+            self.done["start refused"] += 1  # It met AccessDenied, or no database, and said so.
+        elif code not in (0, -signal.SIGKILL):
+            self.troubles.append(f"{worker.log_path.name}: exited with {code}")
+
+    def _dismiss(self):
+        for worker in self._crew:
+            worker.signal(signal.SIGCONT)
+            if "Listening on" in worker.log:
+                worker.signal(signal.SIGTERM)
+            else:
+                self._doomed.add(worker)
+                worker.kill()
+        for worker in self._crew:
+            worker.wait()
+            self._examine(worker)
+
+    def _strike(self, blow):
+        if blow in _DRIZZLE:
+            self._weather({"mode": blow, "rate": _STORM_RATE, "times": _STORM_CALLS})
+            blow = "burst of AWS faults"
+        elif blow.startswith("database"):
+            self._postgres.stop("immediate" if blow == "database crash" else "fast")
+            time.sleep(self._random.uniform(0, 2))
+            self._postgres.start()
+        elif self._wait_until(lambda _: self._working()):
+            worker = self._working()[int(self._random.random() * len(self._working()))]
+            self._catch_in_a_handler(worker) if blow == "SIGSTOP" else self._doomed.add(worker)
+            worker.signal(signal.Signals[blow])
+            if blow == "SIGSTOP":
+                self._frozen[worker] = time.monotonic() + self._lease * 2
+        self.done[blow] += 1
+
+    def _catch_in_a_handler(self, worker):
+        """Wait briefly for the worker to have a handler's transaction open, which is when a freeze does harm."""
+        query = "SELECT 1 FROM pg_stat_activity WHERE application_name = %s AND query LIKE 'INSERT INTO effects%%'"
+        with psycopg.connect(self._postgres.url(), autocommit=True) as connection:
+            for _ in range(200):
+                if connection.execute(query, [f"worker-{worker.pid}"]).fetchone():
+                    return
+                time.sleep(0.01)
+
+    def _working(self):
+        out = {*self._frozen, *self._doomed}
+        return [worker for worker in self._crew if worker not in out and "Listening on" in worker.log]
+
+    def _weather(self, *storm):
+        drizzle = ({"mode": mode, "rate": rate} for mode, rate in _DRIZZLE.items())
+        self._referee.faults(*storm, *drizzle, seed=self._random.randrange(2**32))
+
+    def _fragile(self, queue):
+        letters = self._referee.peek(traffic.dlq_of(queue))
+        return [m for m in letters if m["MessageAttributes"]["type"]["StringValue"].startswith("Fragile")]
+
+    def _redrive(self, queue):
+        if not (letters := self._fragile(queue)):
+            return
+        for letter in letters:
+            (self._folder / "fixes" / message_id(letter)).touch()
+        type = letters[0]["MessageAttributes"]["type"]["StringValue"]
+        with (self._folder / "redrive.log").open("a") as log:
+            command = [sys.executable, "-m", "msgflow", "dlq", "redrive", queue, "--type", type, "--yes"]
+            self._redriving = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        self.done["redrive"] += 1
+
+    def _query(self, statement):
+        with psycopg.connect(self._postgres.url()) as connection:
+            return connection.execute(statement).fetchall()
+
+    def _held(self):
+        records = self._query("SELECT data FROM msgflow_records WHERE pk LIKE 'chaos#held#%'")
+        return [json.loads(json.loads(data)["value"]["delivery"]["body"]) for (data,) in records]
+
+    def _evidence(self):
+        peek = self._referee.peek
+        events = (json.loads(message["Body"]) for message in peek(traffic.DOWNSTREAM))
+        return Evidence(
+            rows=self._query("SELECT key, number FROM effects ORDER BY serial"),
+            events=[(event["key"], event["number"], event["count"]) for event in events],
+            dead=[message_id(message) for queue in traffic.QUEUES for message in peek(traffic.dlq_of(queue))],
+            waiting=[message_id(message) for queue in traffic.QUEUES for message in peek(queue)]
+            + [f"{body['key']}.{body['number']}" for body in self._held()],
+        )

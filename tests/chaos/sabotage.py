@@ -1,0 +1,28 @@
+"""Takes one protection out of a campaign's own workers, to show that the checker notices."""
+
+import uuid
+from contextlib import suppress
+from unittest.mock import patch
+
+EXPECTED = {"done-marks": "twice", "versions": "out of order", "fencing": "twice"}
+"""What the checker must find without each protection."""
+
+
+def remove(protection):
+    from msgflow.core.errors import Conflict
+    from msgflow.pipeline import order, step
+    from msgflow.stores.sql_transaction import SqlTransaction
+
+    match protection:
+        case "done-marks":  # No delivery is recognised as one that was seen before.
+            patch.object(step, "_token", lambda job: uuid.uuid4().hex).start()
+        case "versions":  # A message runs whatever its version.
+            patch.object(order, "admit", lambda job, entity: "run").start()
+        case "fencing":  # A handler's transaction commits although its claim was taken over.
+            conditional = SqlTransaction._apply
+
+            def regardless(*arguments):
+                with suppress(Conflict):
+                    conditional(*arguments)
+
+            patch.object(SqlTransaction, "_apply", regardless).start()
