@@ -147,6 +147,9 @@ class Pipeline:
                 seconds = max(1, math.ceil(min(seconds, 2 ** min(delivery.receives - 1, 10))))
                 # A copy would reset the receive count, and a message that kills workers would never be stopped.
                 return Outcome("postponed", hide=seconds) if claimed else await self.postpone(job, seconds)
+            case Again(name, seconds, _, Cause("crashed")):
+                # A duplicate could kill this worker between a copy and the delete, and each time leave one more.
+                return Outcome(name, hide=seconds)
             case Again(name, seconds, tally):
                 stamp = replace(job.letter.stamp, attempt=tally.attempt, deferral=tally.deferral)
                 if route.queue.fifo or job.retry.via == "visibility" or not await self._copy(job, stamp, seconds):

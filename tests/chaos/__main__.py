@@ -1,4 +1,5 @@
 import argparse
+import math
 import os
 import shutil
 import signal
@@ -24,6 +25,7 @@ def parse():
     parser = argparse.ArgumentParser("python -m tests.chaos", description="Run a fault campaign, on loopback only.")
     parser.add_argument("--messages", type=int, default=100_000, help="distinct messages (default: 100000)")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--minutes", type=float, default=math.inf, help="after so long, settle and check what was sent")
     parser.add_argument("--without", choices=EXPECTED, help="remove a protection; succeed only if the checker notices")
     arguments = parser.parse_args()
     if arguments.messages < 500:
@@ -33,7 +35,7 @@ def parse():
     return arguments
 
 
-def run(items, seed, without, folder):
+def run(items, arguments, folder):
     with Referee() as referee, Postgres() as postgres, Workers(folder) as workers:
         for name in [name for name in os.environ if name.startswith(("AWS_", "MSGFLOW_PREFIX", "CHAOS_"))]:
             del os.environ[name]
@@ -43,9 +45,9 @@ def run(items, seed, without, folder):
 
         apply([spec_of(app)], everything=True)
         postgres.execute(SCHEMA)
-        os.environ["CHAOS_WITHOUT"] = without or ""
-        campaign = Campaign(items, seed, referee, postgres, workers, folder, LEASE)
-        return campaign, campaign.run()
+        os.environ["CHAOS_WITHOUT"] = arguments.without or ""
+        campaign = Campaign(items, arguments.seed, referee, postgres, workers, folder, LEASE)
+        return campaign, campaign.run(arguments.minutes * 60)
 
 
 def listed(counts):
@@ -57,11 +59,13 @@ def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers and workers are stopped.
     folder = Path(tempfile.mkdtemp(prefix="msgflow-chaos-"))
     items = traffic.make_items(arguments.messages, Random(arguments.seed))
-    print(f"Seed {arguments.seed}: {len(items):,} messages, {WORKERS} workers, logs in {folder}")
-    print(f"Messages: {listed(Counter(item.trait for item in items))}", flush=True)
+    print(f"Seed {arguments.seed}: {len(items):,} messages, {WORKERS} workers, logs in {folder}", flush=True)
 
-    campaign, evidence = run(items, arguments.seed, arguments.without, folder)
-    findings = check(items, evidence)
+    campaign, evidence = run(items, arguments, folder)
+    findings = check(campaign.items, evidence)
+    if len(campaign.items) < len(items):
+        print(f"CUT SHORT by --minutes, at {len(campaign.items):,} messages.")
+    print(f"Messages: {listed(Counter(item.trait for item in campaign.items))}")
     print(f"In {time.monotonic() - began:.0f} s: {listed(campaign.done)}")
     print(f"Found: {len(evidence.rows):,} rows, {len(evidence.events):,} events, {len(evidence.dead):,} dead letters")
     for kind in KINDS:

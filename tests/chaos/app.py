@@ -81,7 +81,7 @@ remove(os.environ.get("CHAOS_WITHOUT"))
 
 
 def inbox(name, **options):
-    return Queue(name, concurrency=4, visibility=LEASE, **options)
+    return Queue(name, concurrency=6, visibility=LEASE, **options)
 
 
 def finish(message, count, ctx):

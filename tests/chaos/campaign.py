@@ -28,7 +28,7 @@ _DRIZZLE = {
 _STORM_RATE, _STORM_CALLS = 0.5, 8
 _MESSAGES_PER_ROUND = 10_000
 _BACKLOG, _CHUNK = 500, 100
-_REDRIVE_EVERY, _PATIENCE = 5, 60
+_PATIENCE = 90
 _BUG = re.compile(".*(This is a bug in msgflow|could not be processed|never retrieved).*")
 
 
@@ -38,20 +38,23 @@ def message_id(message):
 
 class Campaign:
     def __init__(self, items, seed, referee, postgres, workers, folder, lease):
-        self._items, self._random = items, Random(seed)
+        self.items, self._random = items, Random(seed)
         self._referee, self._postgres, self._workers, self._folder = referee, postgres, workers, folder
         self._lease = lease
         self._crew = [self._hire() for _ in range(WORKERS)]
         self._frozen, self._doomed = {}, set()
         self._redriving, self._redriven_at, self._turns = None, 0, deque(traffic.QUEUES)
+        self._redrive_every = max(2, len(items) / 10_000)  # Each costs the start of a process.
         self.done = Counter()
         """What was done to the system."""
         self.troubles = []
         """What a worker did that none should, whatever the checker finds."""
 
-    def run(self):
-        order, sender = traffic.sending_order(self._items, self._random), Sender(self._referee.url)
-        rounds = math.ceil(len(self._items) / _MESSAGES_PER_ROUND)
+    def run(self, seconds):
+        """After `seconds` no new message is begun, and `items` shrinks to those that were."""
+        deadline = time.monotonic() + seconds
+        order, sender = traffic.sending_order(self.items, self._random), Sender(self._referee.url)
+        rounds = math.ceil(len(self.items) / _MESSAGES_PER_ROUND)
         deck = [*_BLOWS, *_DRIZZLE]
         blows = [blow for _ in range(rounds) for blow in self._random.sample(deck, len(deck))]
         schedule = deque((len(order) * (index + 1) / (len(blows) + 1), blow) for index, blow in enumerate(blows))
@@ -63,6 +66,12 @@ class Campaign:
                 sender.send(order[sender.sent : sender.sent + _CHUNK])
                 while schedule and schedule[0][0] <= sender.sent:
                     self._strike(schedule.popleft()[1])
+                if sender.sent % 10_000 == 0:
+                    print(f"{sender.sent:,} of {len(order):,} sent", flush=True)
+                if time.monotonic() > deadline:
+                    self.items, order = traffic.cut_short(self.items, order, sender.sent)
+                    deadline = math.inf
+            self._redrive_every = 0.3
             self.done["sent"] = sender.sent
             self._wait_until(self._settled)
             self._referee.faults()
@@ -91,8 +100,9 @@ class Campaign:
         return sum(depth[queue] for queue in traffic.QUEUES) < _BACKLOG
 
     def _settled(self, depth):
-        due = sum(item.trait not in traffic.HOPELESS for item in self._items)
-        if self._frozen or any(depth[queue] for queue in traffic.QUEUES) or depth[traffic.DOWNSTREAM] < due:
+        if self._frozen or any(depth[queue] for queue in traffic.QUEUES):
+            return False
+        if depth[traffic.DOWNSTREAM] < sum(item.trait not in traffic.HOPELESS for item in self.items):
             return False
         return not any(map(self._fragile, traffic.QUEUES)) and not self._held()
 
@@ -108,7 +118,7 @@ class Campaign:
                 self._crew[index] = self._hire()
         if self._redriving and self._redriving.poll() is None:
             return
-        if time.monotonic() > self._redriven_at + _REDRIVE_EVERY / len(traffic.QUEUES):
+        if time.monotonic() > self._redriven_at + self._redrive_every:
             self._redriven_at = time.monotonic()
             self._turns.rotate()
             self._redrive(self._turns[0])

@@ -4,7 +4,7 @@ from random import Random
 import pytest
 
 from tests.chaos.checker import Evidence, check
-from tests.chaos.traffic import BLOCKING, DELTAS, PAYMENTS, Item, make_items, sending_order
+from tests.chaos.traffic import BLOCKING, DELTAS, PAYMENTS, Item, cut_short, make_items, sending_order
 
 ITEMS = [Item(DELTAS, "a", 1, "fragile"), Item(DELTAS, "a", 2, "plain"), Item(PAYMENTS, "b", 1, "killer")]
 CLEAN = Evidence(rows=[("a", 1), ("a", 2)], events=[("a", 1, 1), ("a", 2, 2)], dead=["b.1"], waiting=[])
@@ -46,3 +46,10 @@ def test_traffic_follows_from_the_seed_and_is_duplicated_and_shuffled():
 
     assert firsts(sent, BLOCKING) == firsts(items, BLOCKING)
     assert firsts(sent, DELTAS) != firsts(items, DELTAS)
+
+
+def test_a_campaign_cut_short_keeps_what_it_sent_and_leaves_no_gap():
+    items = make_items(2000, Random(1))
+    order = sending_order(items, Random(1))
+    kept, shorter = cut_short(items, order, 700)
+    assert shorter[:700] == order[:700] and set(shorter) == set(kept) == set(items[: len(kept)]) != set(items)

@@ -75,3 +75,11 @@ def sending_order(items, random: Random):
         if random.random() < 0.1:
             placed.append((place + random.choice([0.5, random.uniform(1, _DUPLICATE_LAG)]), item))
     return [item for _, item in sorted(placed, key=lambda pair: pair[0])]
+
+
+def cut_short(items, order, sent):
+    """The shortest start of `items` that has the first `sent` of `order`, and the sending order for it."""
+    begun = set(order[:sent])
+    items = items[: max(index for index, item in enumerate(items) if item in begun) + 1]
+    kept = set(items)
+    return items, [item for item in order if item in kept]
