@@ -1,5 +1,7 @@
 """The command line: argument parsing and display only."""
 
+import io
+import sys
 from importlib import import_module
 
 import click
@@ -34,3 +36,5 @@ class _Commands(click.Group):
 )
 def main() -> None:
     """Run and operate message handlers on AWS SQS and SNS."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A message may hold what the terminal cannot encode.
