@@ -10,6 +10,7 @@ if not all(map(find_spec, ("moto", "flask", "flask_cors"))):
         "pip install '/path/to/msgflow[testing]'."
     )
 
+from msgflow.testing.explore import explore
 from msgflow.testing.sandbox import Sandbox
 
-__all__ = ["Sandbox"]
+__all__ = ["Sandbox", "explore"]

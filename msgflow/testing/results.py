@@ -10,6 +10,7 @@ from pydantic_core import from_json
 from msgflow.aws import wire
 from msgflow.aws.compose import CLASSES
 from msgflow.aws.wire import Failure, Letter
+from msgflow.core.message import Message
 from msgflow.core.resources import Destination
 
 
@@ -58,6 +59,14 @@ def messages_in(to: Destination, letters: Iterable[Letter]) -> list[Any]:
             found[identity] = letter.body
             with suppress(ValueError):
                 found[identity] = from_json(letter.body)
-                if model := CLASSES.get((to, name)) or CLASSES.get((None, name)):
+                if model := CLASSES.get((to, name)) or CLASSES.get((None, name)) or _declared(Message, name):
                     found[identity] = model.model_validate_json(letter.body, by_alias=True, by_name=True)
     return list(found.values())
+
+
+def _declared(base: type[Message], name: str) -> type[Message] | None:
+    """For what another process published: the newest class with that wire type."""
+    for model in reversed(base.__subclasses__()):
+        if found := _declared(model, name) or (model if model.__wire_type__ == name else None):
+            return found
+    return None

@@ -162,7 +162,8 @@ class Sandbox:
                 try:
                     values = [await lifespans.enter_async_context(lifespan_of(spec)) for spec in self._specs]
                 except BaseException as error:
-                    return entered.put_nowait(error)
+                    entered.put_nowait(error)
+                    return
                 pairs = zip(self._specs, values, strict=True)
                 entered.put_nowait([replace(spec, lifespan=partial(nullcontext, value)) for spec, value in pairs])
                 await ending.wait()

@@ -1,0 +1,1 @@
+"""Five ways in which order goes wrong. Each module has a `naive` app, a correct `app`, `messages` and a `check`."""
