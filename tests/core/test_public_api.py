@@ -1,0 +1,48 @@
+"""A program written against a release keeps working. Lines may be added to public-api.txt, and never changed."""
+
+import inspect
+import re
+from pathlib import Path
+
+import click
+
+import msgflow
+import msgflow.testing
+from msgflow.cli import main
+
+CONSTRUCTOR_ONLY = {"DynamoStore", "SqlStore"}
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters if p.name != "self"])
+    return ("async " if inspect.iscoroutinefunction(function) else "") + re.sub(r" at 0x\w+", "", str(bare))
+
+
+def names():
+    for module in (msgflow, msgflow.testing):
+        for name in module.__all__:
+            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            if name == "Context":
+                yield from (f"{path}.{field}" for field in value.__annotations__ if not field.startswith("_"))
+            elif inspect.isfunction(value) or "__init__" in vars(value):
+                yield f"{path} {signature(value)}"
+            else:
+                yield path
+            for member, function in vars(value).items():
+                if inspect.isfunction(function) and not member.startswith("_") and name not in CONSTRUCTOR_ONLY:
+                    yield f"{path}.{member} {signature(function)}"
+
+
+def flags(command, path):
+    context = click.Context(command)
+    if isinstance(command, click.Group):
+        for name in command.list_commands(context):
+            yield from flags(command.get_command(context, name), f"{path} {name}")
+    else:
+        yield " ".join([path, *sorted(flag for p in command.params for flag in p.opts if flag.startswith("-"))])
+
+
+def test_the_public_names_signatures_and_flags_are_the_pinned_ones():
+    pinned = (Path(__file__).parent / "public-api.txt").read_text().splitlines()
+    assert [*names(), *flags(main, "msgflow")] == pinned

@@ -1,0 +1,84 @@
+"""What a release has stored must open in every later one. The samples beside this file never change."""
+
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import pytest
+
+from msgflow import App, Context, Queue, Sequential, State, Topic
+from msgflow.core.errors import Outage
+from msgflow.core.store import Address, Record, Write
+from msgflow.pipeline.records import Mark, decode
+from msgflow.stores.memory import MemoryStore
+from msgflow.testing import Sandbox
+from tests.support.orders import Delta, History, Paid, Ping, Shipped, url_of
+
+HERE = Path(__file__).parent
+versioned, blocking, plain = Queue("versioned"), Queue("blocking.fifo", on_dead_letter="block"), Queue("plain")
+out = Topic("out.fifo")
+
+
+def declare(store, runs):
+    app = App("frozen", store=store, publishes=[out])
+
+    @app.handler(versioned, versions=Sequential())
+    def apply(event: Delta, history: State[History], ctx: Context):
+        history.setdefault(History()).seen.append(event.version)
+        ctx.publish(out, Shipped(order=event.order, n=event.version), attributes={"raw": b"\xff"})
+
+    @app.handler(blocking)
+    @app.handler(plain)
+    def note(event: Paid | Ping, ctx: Context):
+        runs.append((ctx.id, ctx.attempt, ctx.attributes))
+
+    return app
+
+
+def test_store_records_of_format_1_carry_on_where_they_stopped():
+    store, runs = MemoryStore(), []
+    for row in map(json.loads, (HERE / "store-1.jsonl").read_text().splitlines()):
+        address = Address(row["partition"], row["sort"])
+        store.commit([Write(address, None, Record(address, row["revision"], row["data"]))])
+    with Sandbox(declare(store, runs), store=store) as aws:
+        aws.publish(plain, Ping(), id="done-1")
+        aws.publish(versioned, Delta(order="a", version=2))
+        aws.publish(blocking, Paid(order="b", n=1), id="blocker")
+        aws.drain()
+        assert aws.load(History, "order", "a") == History(seen=[1, 2, 3])
+        assert [event.n for event in aws.published(out)] == [1, 2, 3]
+        assert aws._aws.accepted("topic", "out.fifo")[0]["MessageAttributes"]["raw"]["BinaryValue"] in (b"\xff", "/w==")
+    assert runs == [("blocker", 1, {}), ("follower", 1, {"raw": b"\xff"})]
+
+
+def test_a_record_of_a_newer_format_stops_the_worker_instead_of_being_misread():
+    with pytest.raises(Outage, match="Upgrade"):
+        decode(Mark, Record(Address("a", "b"), "r", '{"v":2,"value":{"done":true}}'))
+
+
+def test_messages_of_format_1_open_from_a_queue_and_from_a_dlq():
+    runs = []
+    with Sandbox(declare(MemoryStore(), runs)) as aws:
+        for queue, message in json.loads((HERE / "wire-1.json").read_text()):
+            aws.client("sqs").send_message(QueueUrl=url_of(aws, queue), **message)
+        [dead] = aws.dead_letters(plain)
+        aws.redrive(plain)
+        aws.drain()
+    assert asdict(replace(dead, body="")) == {
+        "id": "dead", "type": "Paid", "key": "order:c", "reason": "exhausted", "error": "KeyError: 'sku'",
+        "attempts": 12, "body": "", "attributes": {}, "traceback": "Traceback",
+    }
+    assert sorted(runs) == [("dead", 1, {}), ("new", 1, {"tenant": "t"}), ("retried", 4, {})]
+
+
+def test_derived_ids_never_change():
+    with Sandbox(declare(MemoryStore(), [])) as aws:
+        aws.publish(versioned, Delta(order="two words", version=1), id="pay-81")
+        aws.drain()
+        [sent] = aws._aws.accepted("topic", "out.fifo")
+    stamp = json.loads(sent["MessageAttributes"]["msgflow"]["StringValue"])
+    assert (stamp, sent["MessageGroupId"], sent["MessageDeduplicationId"]) == (
+        {"v": 1, "id": "39104adb-734e-1bfc-dc26-c489e4d6ab5c", "key": "order:two words"},
+        "9db6ef7c585dd582b5258a0e41cae119",
+        "fdf8d4315cde95cd6f48e970be2f8afe",
+    )
