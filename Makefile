@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+MESSAGES ?= 100000
+SEEDS ?= 1 2 3
 
-.PHONY: test lint demo
+.PHONY: test lint demo chaos
 
 test: $(VENV)/.ready
 	$(BIN)/pytest -q -n 3
@@ -15,6 +17,9 @@ lint: $(VENV)/.ready
 
 demo: $(VENV)/.ready
 	$(BIN)/python -m examples.shop.demo
+
+chaos: $(VENV)/.ready
+	for seed in $(SEEDS); do $(BIN)/python -m tests.chaos --messages $(MESSAGES) --seed $$seed || exit 1; done
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
