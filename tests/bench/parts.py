@@ -1,0 +1,121 @@
+"""What is measured. Each part is one table of docs/performance.md, and yields its rows as (name, measure)."""
+
+import statistics
+import subprocess
+import time
+from dataclasses import replace
+from functools import partial
+from typing import Annotated
+
+import boto3
+
+from msgflow import Key, Message, Publisher, Queue
+from tests.bench import checks
+from tests.bench.contenders import APPS, BOTO3, CELERY, FANFERRO, MSGFLOW, TASKIQ, TOMODACHI, Failed
+from tests.bench.trial import Trial, Workload, drain
+from tests.support.postgres import Postgres, find_binaries
+
+NOOP = Workload(backlog=30_000)
+STANDARD = Workload(backlog=12_000, latency_ms=20, handler_ms=50)
+FIFO = replace(STANDARD, keys=100)
+PLAIN = MSGFLOW.but("msgflow, plain def", "def")
+EVERYONE = [MSGFLOW, PLAIN, FANFERRO, TASKIQ, TOMODACHI, CELERY]
+
+
+class Tick(Message):
+    key: Annotated[str, Key("bench")]
+    n: int
+
+
+def side_by_side(workload, contenders):
+    return [(contender.name, partial(drain, contender, workload)) for contender in contenders]
+
+
+def with_store(workload):
+    if not find_binaries():
+        raise Failed("PostgreSQL is not installed")
+    with Postgres(fsync="on") as server:
+        return drain(MSGFLOW.but("msgflow", server.create_database()), workload)
+
+
+def latency(contender, *, publisher=False):
+    """From just before the call that sends a message to its handler's first line, with 20 messages a second."""
+    with Trial(contender, Workload(backlog=1)) as trial:
+        trial.fill(1)
+        session = boto3.Session("testing", "testing", region_name="us-east-1")
+        session.client = partial(session.client, endpoint_url=trial.referee.url)
+        sqs, sent = session.client("sqs"), {}
+        with trial.worker(), Publisher(session=session) as own:
+            for n in range(110):
+                time.sleep(0.05)
+                body, attributes = contender.encode({"key": "quiet", "n": n})
+                sent[n] = time.monotonic()
+                if publisher:
+                    own.publish(Queue("bench"), Tick(key="quiet", n=n))
+                else:
+                    sqs.send_message(QueueUrl=trial.url, MessageBody=body, MessageAttributes=attributes)
+            trial.sent += len(sent)
+            trial.until(lambda: not trial.depth(), 30)
+            waits = [(run.began - sent[run.n]) * 1000 for run in trial.runs() if run.key == "quiet" and run.n >= 10]
+    return {"median_ms": statistics.median(waits), "p95_ms": statistics.quantiles(waits, n=20)[-1]}
+
+
+def idle():
+    """After a burst, whose many polls have had time to run out."""
+    with Trial(MSGFLOW, replace(STANDARD, backlog=2000)) as trial:
+        trial.fill(2000)
+        with trial.worker():
+            trial.until(lambda: not trial.depth(), 30)
+            time.sleep(15)
+            first = trial.sample()
+            time.sleep(30)
+            last = trial.sample()
+    return {"per_minute": (last.requests - first.requests) * 2, "cpu_percent": (last.cpu - first.cpu) / 30 * 100}
+
+
+def publish(how, count, keys=None):
+    with Trial(MSGFLOW.but(how, how), Workload(backlog=0, keys=keys)) as trial:
+        trial.referee.faults(latency_ms=20)
+        command = [trial.python, "publish.py", str(count), str(keys or count)]
+        done = subprocess.run(command, cwd=APPS, env=trial.environ, capture_output=True, text=True, timeout=120)
+        if done.returncode or trial.depth() != count + 1:
+            raise Failed(f"sent {trial.depth() - 1} of {count}\n{done.stderr}")
+        seconds, cpu = map(float, done.stdout.split())
+        # The first message, which opens the connection, is not timed.
+        requests = trial.referee.stats()["requests"]["SendMessageBatch"] - (how != "boto3")
+        result = checks.figures(checks.Sample(0, 0, 0, 0), checks.Sample(seconds, cpu, count, requests))
+        if keys:
+            queued = [Tick.model_validate_json(message["Body"]) for message in trial.referee.peek("bench.fifo")]
+            result["order"] = checks.order([checks.Run(t.key, t.n, at, at) for at, t in enumerate(queued)])
+    return result
+
+
+PARTS = {
+    "noop": side_by_side(NOOP, EVERYONE),
+    "standard": side_by_side(STANDARD, EVERYONE),
+    "fifo": side_by_side(FIFO, [*EVERYONE[:3], FANFERRO.but("fanferro, relaxed", "relaxed"), *EVERYONE[3:]]),
+    "store": [
+        ("no-op, no store", partial(drain, MSGFLOW, NOOP)),
+        ("no-op, PostgreSQL", partial(with_store, replace(NOOP, backlog=10_000))),
+        ("FIFO workload, no store", partial(drain, MSGFLOW, FIFO)),
+        ("FIFO workload, PostgreSQL", partial(with_store, FIFO)),
+    ],
+    "backlog": [
+        (f"{backlog:,} messages", partial(drain, MSGFLOW, Workload(backlog, seconds=120)))
+        for backlog in (15_000, 150_000)
+    ],
+    "publish": [
+        ("a bare boto3 loop, standard", partial(publish, "boto3", 1000)),
+        ("Publisher, standard", partial(publish, "Publisher", 1000)),
+        ("Publisher, FIFO, 100 keys", partial(publish, "Publisher", 1000, 100)),
+        ("AsyncPublisher, standard", partial(publish, "AsyncPublisher", 5000)),
+        ("AsyncPublisher, FIFO, 100 keys", partial(publish, "AsyncPublisher", 5000, 100)),
+        ("AsyncPublisher, FIFO, one key", partial(publish, "AsyncPublisher", 100, 1)),
+    ],
+    "latency": [
+        (BOTO3.name, partial(latency, BOTO3)),
+        *((contender.name, partial(latency, contender, publisher=True)) for contender in (MSGFLOW, PLAIN)),
+        (FANFERRO.name, partial(latency, FANFERRO)),
+    ],
+    "idle": [("msgflow", idle)],
+}
