@@ -69,7 +69,7 @@ class Drain:
         if isinstance(verdict, Busy):
             return not verdict.seconds
         report(job, verdict, step.attempt)
-        if step.entity and step.entity is not row and step.entity.value.held:
+        if step.entity and step.entity is not row and step.entity.value.due is not None:
             await self.line(step.entity, turn)
         return True
 

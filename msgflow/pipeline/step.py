@@ -119,6 +119,8 @@ class Step:
         if tally.failure and self._held and self.group:
             # It died before it was held. FIFO would swallow the same dead letter again, and the first may be gone.
             tally = Tally()
+        if tally.failure and self.group and not self.group.value.head:
+            return Dead(tally.failure)  # It blocked the group when it died, and has been given up since.
         self.attempt = tally.attempt
         if self._work.is_foreign(mark.lease):
             mark = replace(mark, takeovers=mark.takeovers + 1)
@@ -159,17 +161,23 @@ class Step:
         assert handler
         outbox, lease = tuple(effects.packets), work.lease() if effects.packets else None
         mark = Mark(done=handler.idempotent)
-        changes: Changes = {self._mark: mark if self.entity else replace(mark, outbox=outbox, lease=lease)}
+        carrier = self.entity or self._holder
+        changes: Changes = {self._mark: mark if carrier else replace(mark, outbox=outbox, lease=lease)}
         writes = handler.versions or handler.signature.state or effects.transaction or effects.items or outbox
         if self.entity and writes:
             entity = order.advanced(job, self.entity.value, self._clock.now())
             changes[self.entity] = replace(entity, state=effects.state, outbox=outbox, lease=lease)
+        changes = self._departure(changes)
+        if outbox and self._held and carrier:
+            # No delivery comes again for a held message, so the line stays listed until its outbox has gone out.
+            line = changes[carrier]
+            changes[carrier] = replace(line, outbox=outbox, lease=lease, due=min(line.due or NEVER, self._clock.now()))
         store, runner = self._records.store, self._records.runtime.runner
 
         def commit(writes: Any) -> asyncio.Future[None]:
             return runner.in_thread(partial(store.commit, writes, effects.items))
 
-        await work.save(self._departure(changes), effects.transaction.commit if effects.transaction else commit)
+        await work.save(changes, effects.transaction.commit if effects.transaction else commit)
 
     async def _leave(self, name: str) -> Done:
         await self._work.save(self._departure({}))

@@ -96,7 +96,8 @@ class Campaign:
         self.queues = [self._queue(name) for name in ("left", "right")[: random.choice([1, 1, 2])]]
         self.notes, self.out = Queue("notes"), Topic(random.choice(["out", "out.fifo"]))
         self.max_receives = random.choice([3, 5, 1000, 1000])
-        self.faults, self.meddling = random.choice([0, 2, 5, 12]), random.choice([0, 0, 2, 6])
+        self.faults, self.meddling = random.choice([0, 3, 8, 20]), random.choice([0, 0, 2, 6])
+        self.repeats, self.hazard = random.choice([0, 1, 3]), random.choice([0.02, 0.05, 0.1])
         self.events = {event.name: event for event in self._events()}
         self.unpublished = list(self.events.values())
         random.shuffle(self.unpublished)
@@ -184,7 +185,7 @@ class Campaign:
             moves.append((0.5, cluster.advance, time))
         if self.meddling and random.random() < 0.1:
             moves += [(0.5, self._meddle, entry) for entry in cluster.dead_letters()]
-        if self.faults and self.published and moves:
+        if self.repeats and self.published and moves:
             moves.append((0.02, self._republish))
         if moves:
             [(_, move, *arguments)] = random.choices(moves, [move[0] for move in moves])
@@ -203,10 +204,10 @@ class Campaign:
         self.cluster.publish(event.queue, event.message, event.name)
 
     def _republish(self):
-        self.faults -= 1
+        self.repeats -= 1
         event = self.random.choice(self.published)
         keyed = self.policy == "idempotency_key" and event.queue is not self.notes
-        self._tell("republish", id := f"{event.name}-{self.faults}" if keyed else event.name)
+        self._tell("republish", id := f"{event.name}-{self.repeats}" if keyed else event.name)
         self.cluster.publish(event.queue, event.message, id)
 
     def _deliver(self, entry, workers):
@@ -229,7 +230,7 @@ class Campaign:
 
     def _resume(self, pause):
         cluster, worker, fault = self.cluster, pause.activity.worker, None
-        if self.faults and worker.number and self.random.random() < 0.08:
+        if self.faults and worker.number and self.random.random() < self.hazard * (1 if pause.activity.entry else 3):
             self.faults -= 1
             remote = [] if pause.kind == "await" else ["refuse", "lose_reply", "time_out"]
             fault = self.random.choice(["crash", "stall", *remote])

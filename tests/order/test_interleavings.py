@@ -29,11 +29,13 @@ class Log(BaseModel):
 class Script:
     """An app that logs and republishes each step, and the moves of its workers. Step n has the id "n"."""
 
-    def __init__(self, queue, attempts=1, **options):
+    def __init__(self, queue, attempts=1, keyless=False, **options):
         self.queue, self.broken, self.runs = queue, set(), []
         self.app = App("app", store=MemoryStore(), retry=Retry(attempts))
 
-        @self.app.handler(queue, **options)
+        async def forward(step: dict, ctx: Context):
+            await append(Step(**step), State(), ctx)
+
         async def append(step: Step, log: State[Log], ctx: Context):
             self.runs.append((step.n, ctx.attempt, current.get().alone))
             await asyncio.sleep(0)
@@ -41,6 +43,8 @@ class Script:
                 raise ValueError("Broken.")
             log.setdefault(Log()).seen.append(step.n)
             ctx.publish(out, step)
+
+        self.app.handler(queue, **options)(forward if keyless else append)
 
     @property
     def log(self):
@@ -64,6 +68,11 @@ class Script:
     async def start(self, n, until=None):
         """Deliver a step to a new worker, which goes on to its end or until it is about to do `until`."""
         activity = self.cluster.deliver(self.entry(n), Worker(1))
+        await self.go_on(activity, until)
+        return activity
+
+    async def sweep(self, until):
+        activity = self.cluster.sweep(*self.cluster.due()[0], Worker(1))
         await self.go_on(activity, until)
         return activity
 
@@ -348,6 +357,44 @@ async def test_a_skipped_dead_letter_whose_original_comes_back_is_not_lost(s):
     s.broken = set()
     await s.drain()
     s.assert_finished(2, 1)
+
+
+@scripted(blocking)
+async def test_a_stalled_worker_does_not_block_a_group_again_after_the_tombstone(s):
+    s.publish(1, 2)
+    s.broken = {1}
+    slow = await s.start(1, until=doing("get"))
+    s.cluster.stall(slow.worker, LEASE)
+    await s.wait(LEASE)
+    await s.start(1)
+    await s.start(2)
+    s.cluster.discard(*s.cluster.dead_letters())
+    await s.start(1)
+    await s.go_on(slow)
+    s.assert_finished(2)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"queue": standard, "versions": Sequential()}, {"queue": blocking}, {"queue": blocking, "keyless": True}],
+    ids=["entity", "group", "group without a key"],
+)
+def test_what_a_held_message_published_goes_out_although_no_delivery_comes_again(options):
+    async def play():
+        s = Script(**options)
+        async with cluster_of(s.app) as s.cluster:
+            s.publish(1, 2)
+            s.broken = {1}
+            await s.start(1)
+            await s.start(2)
+            s.broken = set()
+            s.cluster.broker.delete(*s.cluster.dead_letters())
+            s.cluster.skip("thing:a")
+            await s.crash(await s.sweep(until=sending))
+            await s.drain()
+            assert (s.sent, len(s.runs), s.cluster.leftovers()) == ([2], 2, [])
+
+    simulate(play())
 
 
 @pytest.mark.parametrize("options", [{"queue": standard, "versions": Sequential()}, {"queue": blocking}])
