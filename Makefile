@@ -27,5 +27,5 @@ bench: $(VENV)/.ready
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q "pip>=25.1"
-	$(BIN)/python -m pip install -q --no-compile -e ".[all]" --group dev
+	$(BIN)/python -m pip install -q -e ".[all]" --group dev
 	touch $@

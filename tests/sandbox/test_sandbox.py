@@ -1,5 +1,7 @@
 import asyncio
 import os
+import subprocess
+import sys
 
 import boto3
 import pytest
@@ -107,3 +109,9 @@ def test_publishing_to_an_undeclared_topic_names_it():
             aws.drain()
     with pytest.raises(MsgflowError, match="not running"):
         aws.drain()
+
+
+def test_a_profile_that_does_not_exist_is_ignored():
+    script = "from msgflow import App; from msgflow.testing import Sandbox\nwith Sandbox(App('app')): print('ran')"
+    output = subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"AWS_PROFILE": "absent"})
+    assert output == b"ran\n"

@@ -33,7 +33,10 @@ class LocalAws:
     def __enter__(self) -> Self:
         if self._server:
             raise RuntimeError("A LocalAws starts only once. Create another.")
-        self._server = Server(Router(self._world, self.calls))
+        # moto asks boto3 for its regions, which fails if AWS_PROFILE names no profile. That makes no request.
+        with environment.activated("http://127.0.0.1"):
+            router = Router(self._world, self.calls)
+        self._server = Server(router)
         return self
 
     def __exit__(self, *_: object) -> None:
