@@ -41,7 +41,8 @@ class Step:
         self._clock, self._random = records.runtime.clock, records.runtime.random
         self._token = _token(job)
         self._alone = False
-        self._committed = False
+        self._written: Verdict | None = None
+        """The verdict, once the store has it. Only its outbox may still need another round."""
         self._work = Work(records, job.route.queue.visibility)
         self.attempt = job.letter.stamp.attempt
 
@@ -88,8 +89,8 @@ class Step:
                 return Busy(seconds, claimed=row is mark)
         await self._flush()
 
-        if self._committed:
-            return Done("handled")
+        if self._written:
+            return self._written
         if job.letter.stamp.tombstone:
             return await self._leave("discarded")
         if mark.value.done:
@@ -100,6 +101,9 @@ class Step:
             return await self._hold_in_group()
         if self.entity and (turn := order.admit(job, self.entity.value)) != "run":
             return await (self._leave("stale") if turn == "stale" else self._hold_for_gap(self.entity))
+        if self.group and not self._held and await self._entity_holds_twin():
+            # This delivery may have left the queue already, and the group must not come to wait for it.
+            return await self._leave("duplicate")
         return await self._claim_and_run()
 
     async def _flush(self) -> None:
@@ -112,6 +116,14 @@ class Step:
             return False
         line = self.group.value
         return bool(line.head or line.held) and not order.is_head(line.head, self._job.letter)
+
+    async def _entity_holds_twin(self) -> bool:
+        job, entity = self._job, self.entity
+        if not (entity and entity.value.held and job.handler and job.handler.versions and job.version is not None):
+            return False
+        twin = Row(self._records.at.held(entity.address, job.version), self._holding(job.version))
+        await self._records.load([twin])
+        return bool(twin.record) and not twin.value.dead
 
     async def _claim_and_run(self) -> Verdict | None:
         job, mark, now = self._job, self._mark.value, self._clock.now()
@@ -141,9 +153,12 @@ class Step:
         except Exception as error:
             verdict = verdicts.after_error(job, tally, error, self._clock.now(), self._random.random())
             return await self._fail(self._mark.value, verdict)
-        self._committed = True
+        return await self._conclude(Done("handled"))
+
+    async def _conclude(self, verdict: Verdict) -> Verdict:
+        self._written = verdict
         await self._flush()
-        return Done("handled")
+        return verdict
 
     async def _claim(self, mark: Mark) -> None:
         job, lease = self._job, self._work.lease(alone=self._alone)
@@ -214,8 +229,7 @@ class Step:
             line = changes.get(self._holder, self._holder.value)
             changes[self._holder] = replace(line, outbox=(copy,), lease=self._work.lease(), due=now)
         await self._work.save(changes)
-        await self._flush()
-        return verdict
+        return await self._conclude(verdict)
 
     async def _hold_in_group(self) -> Done | None:
         assert self.group

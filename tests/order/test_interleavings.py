@@ -374,6 +374,37 @@ async def test_a_stalled_worker_does_not_block_a_group_again_after_the_tombstone
     s.assert_finished(2)
 
 
+@scripted(blocking)
+async def test_a_held_message_does_not_run_again_when_another_worker_sent_its_dead_letter(s):
+    s.publish(1, 2, 3)
+    s.broken = {1, 2}
+    await s.drain()
+    s.cluster.skip("thing:a")
+    slow = await s.sweep(until=sending)
+    s.cluster.stall(slow.worker, LEASE)
+    s.cluster.stage.sleepers.clear()  # It renews nothing meanwhile.
+    await s.wait(LEASE)
+    await s.sweep(until=None)
+    s.broken = set()
+    await s.go_on(slow)
+    assert (s.log, [n for n, _, _ in s.runs]) == ([], [1, 2])
+
+
+@scripted(blocking, versions=Sequential(), attempts=3)
+async def test_a_stalled_worker_does_not_make_a_group_wait_for_a_message_that_has_left_the_queue(s):
+    s.publish(2, 1, 3)
+    slow = await s.start(2, until=doing("get"))
+    s.cluster.stall(slow.worker, LEASE)
+    await s.wait(LEASE)
+    await s.start(2)
+    s.broken = {2}
+    await s.start(1)
+    await s.go_on(slow)
+    s.broken = set()
+    await s.drain()
+    s.assert_finished(1, 2, 3)
+
+
 @pytest.mark.parametrize(
     "options",
     [{"queue": standard, "versions": Sequential()}, {"queue": blocking}, {"queue": blocking, "keyless": True}],
