@@ -18,7 +18,14 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 _LOADERS: dict[str | None, Any] = {}
-_TIMEOUTS = {"connect_timeout": 5, "read_timeout": 30, "tcp_keepalive": True}
+_CONFIG = {
+    "connect_timeout": 5,
+    "read_timeout": 30,
+    "tcp_keepalive": True,
+    "retries": {"mode": "standard"},
+    "max_pool_connections": 100,
+    "user_agent": "msgflow",  # Without one, botocore builds its own twice for every request.
+}
 
 
 class Aws(Protocol):
@@ -60,7 +67,7 @@ class BlockingAws:
 
     def __init__(self, session: Any = None, **config: Any) -> None:
         self._session = session
-        self._config = {**_TIMEOUTS, "retries": {"mode": "standard"}, "max_pool_connections": 100, **config}
+        self._config = _CONFIG | config
         self._clients: dict[tuple[str, str | None], Any] = {}
         self._lock = threading.Lock()
 
@@ -109,7 +116,7 @@ class AsyncAws:
 
     def __init__(self, session: Any = None, **config: Any) -> None:
         self._session = session
-        self._config = {**_TIMEOUTS, "retries": {"mode": "standard"}, "max_pool_connections": 100, **config}
+        self._config = _CONFIG | config
         self._clients: dict[tuple[str, str | None], Any] = {}
         self._lock = asyncio.Lock()
         self._open = AsyncExitStack()
