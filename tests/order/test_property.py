@@ -7,7 +7,7 @@ import pytest
 from msgflow.pipeline import order
 from msgflow.pipeline.step import Step
 from msgflow.pipeline.work import Work
-from msgflow.stores import memory
+from msgflow.stores.memory import MemoryStore
 from tests.order.campaign import run_seeds
 
 FAULTS = {"crash", "stall", "refuse", "lose_reply", "time_out", "duplicate", "republish", "conflict", "backstop"}
@@ -21,7 +21,7 @@ def test_many_seeds_in_memory(first):
 
 
 def test_a_few_seeds_on_each_store(store):
-    assert run_seeds([1, 2, 48, 50], store).keys() >= {"crash", "stall", "lose_reply", "conflict", "redrive", "sweep"}
+    assert run_seeds([2, 7, 19, 42], store).keys() >= {"crash", "stall", "lose_reply", "conflict", "redrive", "sweep"}
 
 
 def test_a_seed_always_gives_the_same_run():
@@ -36,6 +36,11 @@ async def _yes(*_):
     return True
 
 
+def _unconditional(store, writes, items=(), commit=MemoryStore.commit):
+    found = store.get([write.address for write in writes])
+    commit(store, [replace(write, old=old) for write, old in zip(writes, found, strict=True) if old or write.new])
+
+
 def _unscheduled(line, now, moved=order.moved):
     return replace(moved(line, now), due=line.due) if line.held else moved(line, now)
 
@@ -43,7 +48,9 @@ def _unscheduled(line, now, moved=order.moved):
 @pytest.mark.parametrize(
     ("owner", "name", "without", "finding"),
     [
-        pytest.param(memory, "_revision", lambda record: None, "lost|repeated|outbox|stalled", id="conditional writes"),
+        pytest.param(
+            MemoryStore, "commit", _unconditional, "lost|repeated|outbox|stalled|leftovers", id="conditional writes"
+        ),
         pytest.param(order, "admit", lambda job, entity: "run", "reordered", id="version checks"),
         pytest.param(Step, "_waits_in_group", lambda step: False, "reordered", id="blocking"),
         pytest.param(Step, "_flush", _nothing, "outbox", id="the outbox first"),
