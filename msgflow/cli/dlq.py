@@ -25,11 +25,11 @@ from msgflow.cli.common import (
     yes_option,
 )
 from msgflow.cli.display import counted, some
-from msgflow.core.errors import ConfigError
+from msgflow.core.errors import ConfigError, MsgflowError
 from msgflow.core.text import printable, shorten
 
 if TYPE_CHECKING:
-    from msgflow.ops.letters import DeadLetter
+    from msgflow.ops.letters import DeadLetter, Filter
     from msgflow.ops.moves import Outcome
     from msgflow.ops.scan import Coverage, Scan
 
@@ -148,6 +148,15 @@ def discard(**arguments: Any) -> None:
     _move(discard=True, to=None, rate=None, **arguments)
 
 
+def _filter(options: dict[str, Any]) -> "Filter":
+    from msgflow.ops.letters import Filter
+
+    filter = Filter(**options)
+    if filter.since is not None and filter.until is not None and filter.since > filter.until:
+        raise click.UsageError("--since is later than --until, so nothing can match. Swap them.")
+    return filter
+
+
 def _show(dead: "DeadLetter") -> None:
     failure = dead.failure
     width = max(20, shutil.get_terminal_size().columns) if sys.stdout.isatty() else 1000
@@ -175,7 +184,6 @@ def _scanning(scan: "Scan") -> Iterator[None]:
 
 @contextmanager
 def _looking(queue: str, filters: dict[str, Any], *, bar: bool) -> Iterator[Iterator["DeadLetter"]]:
-    from msgflow.ops.letters import Filter
     from msgflow.ops.queues import Account
     from msgflow.ops.scan import Scan
 
@@ -183,8 +191,8 @@ def _looking(queue: str, filters: dict[str, Any], *, bar: bool) -> Iterator[Iter
         with _scanning(scan), display.progress("Reading", scan.coverage.expected, wanted=bar) as advance:
             yield from scan.look(lambda: advance(scan.coverage.seen))
 
-    account = Account(connect())
-    scan = Scan(account, account.dead_letter_queue(queue), Filter(**filters))
+    filter, account = _filter(filters), Account(connect())
+    scan = Scan(account, account.dead_letter_queue(queue), filter)
     with closing(letters()) as found:
         yield found
     if not _report_coverage(scan.coverage):
@@ -202,12 +210,11 @@ def _move(
     as_json: bool,
     **filters: Any,
 ) -> None:
-    from msgflow.ops.letters import Filter
     from msgflow.ops.moves import Mover
     from msgflow.ops.queues import Account
     from msgflow.ops.scan import Scan
 
-    account = Account(connect())
+    filter, account = _filter(filters), Account(connect())
     found = account.dead_letter_queue(queue)
     target = None if to is None else account.queue(to)
     sources = ", ".join(source.name for source in ([found.only] if found.only else found.sources))
@@ -216,20 +223,26 @@ def _move(
     if not (discard or target or sources):
         raise ConfigError(f"No queue dead-letters into {found.queue.name!r}. Say where its messages go with --to.")
     chosen = {name: display.moment(v) if isinstance(v, float) else v for name, v in filters.items() if v is not None}
+    # The scan starts before the question, so that what arrives while it is open is not part of the answer.
+    scan = Scan(account, found, filter)
+    mover = Mover(scan, discard=discard, to=target, rate=rate, dry_run=dry_run)
+    outcome, coverage = mover.outcome, scan.coverage
     names = {
-        "From": f"{found.queue.name}, which holds about {counted(account.depth(found.queue).total, 'message')}",
+        "From": f"{found.queue.name}, which holds about {counted(coverage.expected, 'message')}",
         "Source": sources or "none: SQS does not know this as a dead-letter queue",
         **({} if discard else {"To": target.reference if target else sources}),
         "Filter": " ".join(f"--{name} {value!r}" for name, value in chosen.items()) or "none: all of them",
     }
-    confirm(account.aws, "Delete these for good" if discard else "Redrive these", names, yes=yes or dry_run)
-
     verb, past = ("discard", "discarded") if discard else ("redrive", "redriven")
-    scan = Scan(account, found, Filter(**filters))
-    mover = Mover(scan, discard=discard, to=target, rate=rate, dry_run=dry_run)
-    outcome, coverage = mover.outcome, scan.coverage
-    with _scanning(scan), display.progress(verb.title(), coverage.expected) as advance:
-        mover.run(lambda: advance(coverage.seen))
+    try:
+        with _scanning(scan):
+            confirm(account.aws, "Delete these for good" if discard else "Redrive these", names, yes=yes or dry_run)
+            with display.progress(verb.title(), coverage.expected) as advance:
+                mover.run(lambda: advance(coverage.seen))
+    except (KeyboardInterrupt, MsgflowError):
+        if outcome.done and not dry_run:
+            note(f"At least {counted(outcome.done, 'dead letter')} {past} so far.")
+        raise
     if as_json:
         counts = {"failed": outcome.failed.total(), "stopped": outcome.stopped, "arrived_later": coverage.late}
         say_json(
@@ -247,6 +260,8 @@ def _report_outcome(outcome: "Outcome") -> bool:
     """Returns whether every match was dealt with."""
     for cause, count in outcome.failed.most_common(5):
         note(f"{counted(count, 'dead letter')} stayed in the queue. {cause}")
+    if outcome.gave_up:
+        note("Nothing was getting through, so the rest were not tried. Run this again once that is mended.")
     if outcome.stopped:
         note(
             f"Stopped {some(outcome.stopped)} at a dead letter that stays, to keep the order: "

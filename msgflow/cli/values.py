@@ -15,9 +15,9 @@ def point_in_time(text: str) -> float:
         return max(0, time.time() - float(age[1]) * _UNITS[age[2]])
     try:
         given = datetime.fromisoformat(text)
-    except ValueError:
+        return max(0, given.replace(tzinfo=given.tzinfo or UTC).astimezone(UTC).timestamp())
+    except (ValueError, OverflowError):
         raise ValueError(f"{text!r} is not a time. Give 2026-03-01T02:30Z, or an age: 90s, 15m, 2h, 7d.") from None
-    return max(0, given.replace(tzinfo=given.tzinfo or UTC).timestamp())
 
 
 def entity_key(text: str) -> str:

@@ -25,6 +25,7 @@ class Outcome:
     """By key: matches that stayed because an earlier message of their FIFO group did."""
     failed: Counter[str] = field(default_factory=Counter)
     """By cause: matches that are still in the DLQ."""
+    gave_up: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,11 +73,17 @@ class Mover:
                     fruitless = 0 if self._carry_out(moves) else fruitless + 1
                 on_step()
                 if fruitless == _FRUITLESS_STEPS:
+                    self.outcome.gave_up = True
                     return
 
     def _lane(self, dead: DeadLetter) -> Lane:
-        """Order holds within a lane."""
-        return dead.source, dead.delivery.group if self._scan.dlq.queue.fifo else dead.delivery.sqs_id
+        """Order holds within a lane. Where all sources go to one queue, a group is one lane."""
+        source = None if self._to and not self._scan.dlq.only else dead.source
+        return source, dead.delivery.group if self._scan.dlq.queue.fifo else dead.delivery.sqs_id
+
+    def _is_behind(self, dead: DeadLetter) -> bool:
+        """Whether an earlier letter of its lane stays. One of unknown source may belong to any lane of its group."""
+        return self._lane(dead) in self._closed or (None, dead.delivery.group) in self._closed
 
     def _leave(self, dead: DeadLetter, cause: str | None = None) -> None:
         if self._scan.dlq.queue.fifo:
@@ -87,7 +94,7 @@ class Mover:
     def _decide(self, dead: DeadLetter) -> _Move | None:
         if self._scan.satisfied or not self._scan.matches(dead):
             self._leave(dead)
-        elif self._lane(dead) in self._closed:
+        elif self._is_behind(dead):
             self.outcome.stopped[dead.key or ""] += 1
         elif isinstance(move := self._prepare(dead), str):
             self._leave(dead, move)

@@ -88,7 +88,7 @@ class Scan:
             # A short poll is quick but asks only some of SQS's servers, so only long ones can end the pass.
             wait = 0 if quiet_since is None else 1
             batches = list(self.pool.map(self._receive, [wait] * width, [takes_all] * width))
-            letters = [dead for batch, _ in batches for dead in batch if not self._is_late(dead)]
+            letters = [dead for batch, _ in batches for dead in self._on_time(batch)]
             self.coverage.seen += len(letters)
             self.coverage.late += sum(len(batch) for batch, _ in batches) - len(letters)
             if letters:
@@ -125,6 +125,15 @@ class Scan:
                 self.receipts.release([dead.delivery.sqs_id for dead in batch if dead.delivery.group == last])
                 batch = rest
         return batch, full
+
+    def _on_time(self, batch: list[DeadLetter]) -> Iterator[DeadLetter]:
+        """On FIFO, whatever follows a late letter in its group is late too, whatever the clocks say."""
+        late: set[str | None] = set()
+        for dead in batch:
+            if dead.delivery.group not in late and not self._is_late(dead):
+                yield dead
+            elif self.dlq.queue.fifo:
+                late.add(dead.delivery.group)
 
     def _is_late(self, dead: DeadLetter) -> bool:
         sent_at = dead.delivery.sent_at

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from msgflow.core.resources import Destination, destination_of
+from msgflow.core.resources import Destination, destination_of, short_name
 from msgflow.core.spec import AppSpec
 from msgflow.ops.queues import Account, Depth, dlq_of
 from msgflow.pipeline.held import list_waiting
@@ -31,6 +31,6 @@ def queue_status(account: Account, queue: Destination, app: str | None = None, h
 
 def app_status(account: Account, spec: AppSpec) -> list[Status]:
     held = Counter[str]()
-    for waiting in list_waiting(spec) if spec.holds_messages else ():
+    for waiting in list_waiting(spec):
         held.update(waiting.held)
-    return [queue_status(account, destination_of(queue), spec.name, held[queue.name]) for queue in spec.queues]
+    return [queue_status(account, destination_of(q), spec.name, held[short_name(q.name)]) for q in spec.queues]

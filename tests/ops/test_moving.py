@@ -2,10 +2,16 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
+from msgflow.aws.clients import BlockingAws
+from msgflow.aws.errors import AwsError
 from msgflow.ops import moves
+from msgflow.ops.letters import Filter
+from msgflow.ops.queues import Account
+from msgflow.ops.scan import Scan
 from tests.cli.support import Queues, msgflow, objects, stamp_of, started, text
 from tests.support.waiting import eventually
 
@@ -229,6 +235,8 @@ def test_a_rate_spaces_the_sends(referee, monkeypatch):
         (["discard", "work"], 2, "Add --yes"),
         (["discard", "work", "--error", "", "--yes"], 2, "it is empty"),
         (["discard", "work", "--since", "yesterday", "--yes"], 2, "is not a time"),
+        (["discard", "work", "--until", "9999-12-31T23:59-23:00", "--yes"], 2, "is not a time"),
+        (["list", "work", "--since", "1h", "--until", "3h"], 2, "Swap them"),
         (["redrive", "work", "--rate", "nan", "--yes"], 2, "finite"),
         (["redrive", "work", "--to", "work-dlq", "--yes"], 1, "itself"),
         (["redrive", "work", "--to", "absent", "--yes"], 1, "'absent' does not exist"),
@@ -251,3 +259,61 @@ def test_the_prefix_selects_the_queue_whether_or_not_it_is_typed(referee, monkey
         queues.bury(queues.letter("a"))
     msgflow("dlq", "discard", name, "--yes")
     assert (production.dead(), staging.dead()) == (["a"], [])
+
+
+@pytest.mark.parametrize("command", ["redrive", "discard"])
+def test_on_a_shared_dlq_nothing_overtakes_a_letter_of_unknown_source(referee, command):
+    one, _ = Queues(referee, "one.fifo", dlq="shared.fifo"), Queues(referee, "two.fifo", dlq="shared.fifo")
+    one.bury(one.letter("a-0", key="order:a", source=""), one.letter("a-1", key="order:a"), one.letter("b-0"))
+    assert "Stopped order:a at" in msgflow("dlq", command, "one.fifo", "--yes", code=1).stderr
+    assert one.dead() == ["a-0", "a-1"]
+
+
+def test_a_key_from_several_sources_reaches_one_destination_in_order(referee):
+    one, _ = Queues(referee, "one.fifo", dlq="shared.fifo"), Queues(referee, "two.fifo", dlq="shared.fifo")
+    sources = ["one.fifo", "", "one.fifo", "two.fifo", ""]
+    one.bury(*(one.letter(f"a-{n}", key="order:a", source=source) for n, source in enumerate(sources)))
+    msgflow("dlq", "redrive", "shared.fifo", "--to", "one.fifo", "--yes")
+    assert one.ids() == [f"a-{n}" for n in range(5)]
+
+
+def test_nothing_overtakes_a_letter_that_seems_late_because_the_clock_is_behind(referee):
+    queues = Queues(referee, "work.fifo")
+    account = Account(BlockingAws())
+    with Scan(account, account.dead_letter_queue("work.fifo"), Filter()) as scan:
+        referee.skip(0.01)
+        queues.bury(queues.letter("a-0", key="order:a"))
+        referee.skip(600)
+        queues.bury(queues.letter("a-1", key="order:a"))
+        moves.Mover(scan).run(lambda: None)
+    assert (queues.ids(), queues.dead()) == ([], ["a-0", "a-1"])
+
+
+def test_a_letter_that_arrives_while_the_question_is_open_is_not_discarded(referee, monkeypatch):
+    queues = Queues(referee)
+    queues.bury(queues.letter("shown"))
+
+    def confirm(*_, **__):
+        referee.skip(0.01)
+        queues.bury(queues.letter("new"))
+
+    monkeypatch.setattr("msgflow.cli.dlq.confirm", confirm)
+    msgflow("dlq", "discard", "work")
+    assert queues.dead() == ["new"]
+
+
+def test_a_run_that_gives_up_says_that_the_rest_was_not_tried(referee):
+    queues = Queues(referee)
+    fill(queues, "a", 8)
+    referee.faults({"mode": "denied", "action": "Send"})
+    result = msgflow("dlq", "redrive", "work", "--rate", 10, "--yes", code=1)
+    assert "3 dead letters stayed" in result.stderr and "the rest were not tried" in result.stderr
+
+
+@pytest.mark.parametrize(("ending", "code"), [(KeyboardInterrupt(), 130), (AwsError("Expired."), 1)])
+def test_a_run_that_is_cut_short_says_how_far_it_got(referee, monkeypatch, ending, code):
+    queues, run = Queues(referee), moves.Mover.run
+    fill(queues, "a", 25)
+    monkeypatch.setattr(moves.Mover, "run", lambda mover, _: run(mover, Mock(side_effect=ending)))
+    assert "At least 10 dead letters redriven" in msgflow("dlq", "redrive", "work", "--yes", code=code).stderr
+    assert (len(queues.ids()), queues.in_flight()) == (10, 0)
