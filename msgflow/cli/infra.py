@@ -10,6 +10,7 @@ import click
 
 from msgflow.cli import common
 from msgflow.cli.common import apps_argument, example, shared_options, yes_option
+from msgflow.cli.display import counted
 
 if TYPE_CHECKING:
     from msgflow.deploy.account import Finding
@@ -66,7 +67,7 @@ def apply(apps: Sequence[str], yes: bool, as_json: bool) -> None:
         carry_out(changes, aws)
     _report(findings if as_json else [finding for finding in findings if not finding.calls], as_json)
     if not as_json:
-        common.say(f"Made {len(changes)} change{'s' * (len(changes) > 1)}." if changes else "Nothing to change.")
+        common.say(f"Made {counted(len(changes), 'change')}." if changes else "Nothing to change.")
     if len(changes) < len(findings):
         sys.exit(common.INCOMPLETE)
 

@@ -41,6 +41,8 @@ class Account:
         self._directory = Directory(aws)
         self.region = run_blocking(aws.region())
         self.partition, self.id = run_blocking(self._directory.account())
+        self.new_policies: dict[str, str] = {}
+        """What the findings so far would set, by the queue's ARN. Queues that share a DLQ each add to its policy."""
 
     def arn(self, ref: Ref) -> str:
         """Of a topic, or of a queue that is declared by name."""

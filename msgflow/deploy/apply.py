@@ -11,7 +11,7 @@ from msgflow.core.errors import ConfigError
 from msgflow.core.spec import AppSpec
 from msgflow.deploy import messaging, storage
 from msgflow.deploy.account import Account, Finding
-from msgflow.deploy.plan import Plan, Ref, plan_for
+from msgflow.deploy.plan import Plan, Ref, check_prefix, plan_for
 
 # What DynamoDB answers while a new table is not ready for its settings.
 _NOT_READY = {"ResourceInUseException", "ResourceNotFoundException", "TableNotFoundException"}
@@ -42,6 +42,7 @@ def check(plan: Plan, account: Account) -> list[Finding]:
 
 def survey(plan: Plan, account: Account, *, everything: bool = False) -> list[Finding]:
     """Only reads. The findings come in an order in which their calls can be made."""
+    check_prefix(plan)
     findings = _survey(plan, account, everything)
     # One resource can be declared twice: as external by one app, and by its owner.
     return list({repr(each): each for each in findings}.values())

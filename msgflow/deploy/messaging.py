@@ -83,7 +83,7 @@ def external_queue(account: Account, queue: QueuePlan, absent: set[Ref]) -> Iter
     yield from _unusable_key(queue, live)
     for topic in queue.topics:
         name, topic_arn = _subscription_name(queue, topic), account.arn(topic)
-        if not queue_policy.admits(live.get("Policy"), topic_arn):
+        if not queue_policy.admits(live.get("Policy"), live["QueueArn"], topic_arn):
             yield problem(f"has no policy that lets the {topic} deliver. Allow it sqs:SendMessage.")
         if found := None if topic in absent else _subscription(account, topic_arn, live["QueueArn"]):
             yield from _paused(name, found)
@@ -111,7 +111,8 @@ def lambda_mappings(account: Account, queue: QueuePlan) -> Iterator[Finding]:
 
 
 def _queue(account: Account, ref: Ref, live: Json | None, wanted: Json, topics: Sequence[Ref]) -> Iterator[Finding]:
-    arn, policy = account.arn(ref), (live or {}).get("Policy")
+    arn = account.arn(ref)
+    policy = None if live is None else account.new_policies.get(arn, live.get("Policy"))
     merged = queue_policy.merged(policy, arn, [account.arn(topic) for topic in topics])
     if live is None:
         attributes = _texts(wanted | ({"Policy": merged} if merged else {}))
@@ -124,7 +125,7 @@ def _queue(account: Account, ref: Ref, live: Json | None, wanted: Json, topics: 
     if "DeduplicationScope" in changes or "FifoThroughputLimit" in changes:  # SQS takes them only as a valid pair.
         changes |= {name: wanted[name] for name in ("DeduplicationScope", "FifoThroughputLimit")}
     if merged:
-        changes["Policy"] = merged
+        changes["Policy"] = account.new_policies[arn] = _text(merged)
         details.append(f"Policy lets {', '.join(short_name(topic.live) for topic in topics)} deliver")
     if changes:
         call = Call("sqs", "set_queue_attributes", {"QueueUrl": account.url(ref), "Attributes": _texts(changes)})

@@ -23,6 +23,7 @@ TABLE_KEYS = {"pk": "HASH", "sk": "RANGE"}
 TTL_ATTRIBUTE = "expires"
 MAX_QUEUE_NAME = 80
 _MAX_FILTER_COMBINATIONS = 150
+_BUCKET = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
 
 
 @dataclass(frozen=True, order=True)
@@ -155,9 +156,20 @@ def check_dlq_name(name: str) -> None:
         )
 
 
+def check_prefix(plan: Plan) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9_-]*", prefix := prefixed("")):
+        raise ConfigError(f"MSGFLOW_PREFIX is {prefix!r}, which cannot start a name. Use letters, digits, - and _.")
+    for bucket in plan.buckets:
+        if not _BUCKET.fullmatch(bucket.live):
+            raise ConfigError(
+                f"With MSGFLOW_PREFIX, {bucket.live!r} cannot name a bucket. "
+                "Use up to 63 lower-case letters, digits and - in all."
+            )
+
+
 def _app(spec: AppSpec) -> AppPlan:
     table = spec.store.table if isinstance(spec.store, DynamoStore) else None
-    if spec.payload_bucket is not None and not re.fullmatch(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]", spec.payload_bucket):
+    if spec.payload_bucket is not None and not _BUCKET.fullmatch(spec.payload_bucket):
         raise ConfigError(
             f"{spec.payload_bucket!r} cannot name a bucket. Use 3 to 63 lower-case letters, digits and -."
         )

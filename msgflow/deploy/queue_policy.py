@@ -35,9 +35,9 @@ def merged(live: str | None, queue_arn: str, topic_arns: Sequence[str]) -> Json 
     policy = json.loads(live or "{}") or document()
     statements = _listed(policy.get("Statement", []))
     ours = [each for each in statements if each.get("Sid") == _SID]
-    if all(any(_admits(each, arn) for each in ours) for arn in topic_arns):
+    if all(any(_admits(each, queue_arn, arn) for each in ours) for arn in topic_arns):
         return None
-    earlier = {arn for each in ours for arn in _sources(each) or ()}
+    earlier = {arn for each in ours for arn in _sources(each)}
     others = [each for each in statements if each not in ours]
     policy["Statement"] = [*others, statement(queue_arn, sorted({*earlier, *topic_arns}))]
     if len(others) >= _MAX_STATEMENTS or len(json.dumps(policy, separators=(",", ":")).encode()) > _MAX_BYTES:
@@ -48,18 +48,20 @@ def merged(live: str | None, queue_arn: str, topic_arns: Sequence[str]) -> Json 
     return dict(policy)
 
 
-def admits(live: str | None, topic_arn: str) -> bool:
+def admits(live: str | None, queue_arn: str, topic_arn: str) -> bool:
     """Whether any statement seems to let the topic deliver. Of the conditions, only the source ARN is judged."""
-    return any(_admits(each, topic_arn) for each in _listed(json.loads(live or "{}").get("Statement", [])))
+    statements = _listed(json.loads(live or "{}").get("Statement", []))
+    return any(_admits(each, queue_arn, topic_arn) for each in statements)
 
 
-def _admits(statement: Json, topic_arn: str) -> bool:
+def _admits(statement: Json, queue_arn: str, topic_arn: str) -> bool:
     principal = statement.get("Principal", {})
     principals = [name for names in principal.values() for name in _listed(names)] if principal != "*" else ["*"]
     return (
         statement.get("Effect") == "Allow"
         and bool({"*", _SNS} & set(principals))
         and any(fnmatchcase("sqs:sendmessage", action.lower()) for action in _listed(statement.get("Action", [])))
+        and any(fnmatchcase(queue_arn, pattern) for pattern in _listed(statement.get("Resource", "*")))
         and any(fnmatchcase(topic_arn, pattern) for pattern in _sources(statement) or ["*"])
     )
 

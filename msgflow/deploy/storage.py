@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from msgflow.aws.errors import AwsError
 from msgflow.deploy.account import Account, Call, Finding
 from msgflow.deploy.plan import TABLE_KEYS, TTL_ATTRIBUTE, Json, Ref
 
@@ -51,7 +52,15 @@ def bucket(account: Account, ref: Ref, days: int) -> Iterator[Finding]:
     def set_rules(*rules: Json) -> Call:
         return Call("s3", "put_bucket_lifecycle_configuration", name | {"LifecycleConfiguration": {"Rules": rules}})
 
-    if account.read(Call("s3", "head_bucket", name), absent="404") is None:
+    try:
+        exists = account.read(Call("s3", "head_bucket", name), absent="404") is not None
+    except AwsError as error:
+        if error.code != "403":
+            raise
+        detail = "belongs to another account, or you may not list it. Choose another name, or allow s3:ListBucket."
+        yield Finding("blocker", str(ref), detail)
+        return
+    if not exists:
         # S3 refuses to be told its default region. New buckets are private and encrypted.
         place = {"CreateBucketConfiguration": {"LocationConstraint": account.region}}
         create = Call("s3", "create_bucket", name if account.region == "us-east-1" else name | place)

@@ -9,6 +9,7 @@ import pytest
 from msgflow import App, ConfigError, DynamoStore, Message, MsgflowError, Publisher, Queue, Topic
 from msgflow.app import spec_of
 from msgflow.aws.clients import BlockingAws
+from msgflow.aws.errors import AwsError
 from msgflow.deploy import apply as applying
 from tests.deploy.commands import arn, attributes, configure
 
@@ -247,3 +248,42 @@ def test_an_apply_that_was_refused_midway_says_why_and_the_next_one_finishes(ref
     with pytest.raises(MsgflowError, match="Allow sns:Subscribe"):
         apply(specs)
     assert [str(finding) for finding in apply(specs)] == ["create subscription of 'inbox' to 'orders'"]
+
+
+def test_a_dlq_that_two_queues_share_admits_the_topics_of_both(aws):
+    app, topics = App("reader"), [Topic("first"), Topic("second")]
+    aws.client("sqs").create_queue(QueueName="graveyard")
+    redrive = json.dumps({"deadLetterTargetArn": arn("graveyard"), "maxReceiveCount": 3})
+    for topic in topics:
+        aws.client("sqs").create_queue(QueueName=topic.name, Attributes={"RedrivePolicy": redrive})
+
+        @app.handler(Queue(topic.name, subscribe=[topic]))
+        def handle(event: Placed): ...
+
+    specs = [producer(*topics), spec_of(app)]
+    apply(specs)
+
+    assert all(arn(topic.name, "sns") in attributes(aws, "graveyard")["Policy"] for topic in topics)
+    assert apply(specs) == []
+
+
+@pytest.mark.parametrize(("prefix", "bucket"), [("stage.", None), ("Stage-", "payloads"), ("s" * 60, "payloads")])
+def test_a_prefix_that_aws_would_refuse_is_refused_before_anything_changes(aws, monkeypatch, prefix, bucket):
+    monkeypatch.setenv("MSGFLOW_PREFIX", prefix)
+    with pytest.raises(ConfigError, match="MSGFLOW_PREFIX"):
+        apply([reader(Queue("inbox"), payload_bucket=bucket)])
+    assert queue_names(aws) == set()
+
+
+def test_a_bucket_name_that_another_account_has_taken_is_explained(aws, monkeypatch):
+    request = BlockingAws.request
+
+    def forbidding(self, service, action, *rest):
+        if action == "head_bucket":
+            raise AwsError("Forbidden", "403")  # A HEAD reply has no body, so its status is its code.
+        return request(self, service, action, *rest)
+
+    monkeypatch.setattr(BlockingAws, "request", forbidding)
+    with pytest.raises(ConfigError, match="belongs to another account"):
+        apply([reader(Queue("inbox"), payload_bucket="payloads")])
+    assert queue_names(aws) == set()

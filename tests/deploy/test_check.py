@@ -124,6 +124,9 @@ def test_an_external_queue_is_checked_for_dangers_and_never_changed(aws):
     configure(aws, "legacy", RedrivePolicy=redrive("theirs", 1000))
     assert msgflow("infra", "check", app).exit_code == 0
 
+    configure(aws, "legacy", Policy=json.dumps({"Statement": [statement | {"Resource": arn("theirs")}]}))
+    assert "has no policy" in msgflow("infra", "check", app).stdout
+
 
 def test_check_reports_a_bucket_that_would_expire_payloads_too_soon(aws):
     aws.client("s3").create_bucket(Bucket="payloads")
