@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import signal
 import sys
 
 from tests.bench import chart, report
@@ -40,6 +41,7 @@ def main():
     for name in [name for name in os.environ if name.startswith(("AWS_", "MSGFLOW_"))]:
         del os.environ[name]
     os.environ.update(DUMMY, no_proxy="127.0.0.1")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers and the worker end too.
 
     HOME.mkdir(exist_ok=True)
     RESULTS.touch()
