@@ -1,6 +1,5 @@
 """Takes one protection out of a campaign's own workers, to show that the checker notices."""
 
-import uuid
 from contextlib import suppress
 from unittest.mock import patch
 
@@ -10,12 +9,12 @@ EXPECTED = {"done-marks": "twice", "versions": "out of order", "fencing": "twice
 
 def remove(protection):
     from msgflow.core.errors import Conflict
-    from msgflow.pipeline import order, step
+    from msgflow.pipeline import order, records, step
     from msgflow.stores.sql_transaction import SqlTransaction
 
     match protection:
-        case "done-marks":  # No delivery is recognised as one that was seen before.
-            patch.object(step, "_token", lambda job: uuid.uuid4().hex).start()
+        case "done-marks":  # A commit does not record that its message is done.
+            patch.object(step, "Mark", lambda **fields: records.Mark(**fields | {"done": False})).start()
         case "versions":  # A message runs whatever its version.
             patch.object(order, "admit", lambda job, entity: "run").start()
         case "fencing":  # A handler's transaction commits although its claim was taken over.

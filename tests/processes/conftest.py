@@ -23,7 +23,8 @@ class Stage:
 
     def start(self, *options, env=None, **more):
         env = {"SCRIPTED": json.dumps(self._settings), **(env or {})}
-        return self._workers.start("tests.processes.scripted:app", *options, env=env, **more)
+        self.latest = self._workers.start("tests.processes.scripted:app", *options, env=env, **more)
+        return self.latest
 
     def pair(self):
         return [worker.ready() for worker in [self.start(), self.start()]]

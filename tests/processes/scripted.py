@@ -66,6 +66,7 @@ def build(folder, queue, retry, store, style):
 
 
 def census():
+    sys._clear_type_cache()  # It keeps up to 4,096 names alive.
     gc.collect()
     tasks = sum(type(thing) is asyncio.Task for thing in gc.get_objects())
     return {"blocks": sys.getallocatedblocks(), "tasks": tasks, "threads": threading.active_count()}
