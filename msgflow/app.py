@@ -55,7 +55,9 @@ class App:
             not callable(lifespan) or inspect.isasyncgenfunction(lifespan) or inspect.iscoroutinefunction(lifespan)
         ):
             raise ConfigError("lifespan must be a function decorated with @contextlib.asynccontextmanager.")
-        self._spec = AppSpec(name, store, tuple(dict.fromkeys(targets)), _policy(retry), lifespan, payload_bucket)
+        self._spec = AppSpec(
+            name, store, tuple(dict.fromkeys(targets)), _policy(retry), lifespan, options.bucket(payload_bucket)
+        )
         self._lambda: LambdaEntry | None = None
 
     @property

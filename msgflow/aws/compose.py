@@ -1,6 +1,7 @@
 """Turns a new message into a packet, and refuses what AWS would refuse."""
 
 import math
+from collections.abc import Mapping
 from weakref import WeakValueDictionary
 
 from pydantic_core import PydanticSerializationError
@@ -61,6 +62,8 @@ def compose_json(
                 "messages with one key keep their order."
             )
         seconds = _delay(to, delay)
+        if not isinstance(attributes, Mapping | None):
+            raise ValueError("attributes must be a dict of names and values.")
         carried = {name: _attribute(name, value) for name, value in (attributes or {}).items()}
         if len(carried) > MAX_OWN_ATTRIBUTES:
             raise ValueError(f"there is room for {MAX_OWN_ATTRIBUTES} attributes. Move the rest into the message.")

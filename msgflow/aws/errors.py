@@ -10,6 +10,7 @@ from msgflow.core.resources import short_name
 from msgflow.core.text import printable, shorten
 
 _DENIED = {
+    "403",
     "AccessDenied",
     "AccessDeniedException",
     "AuthorizationError",
@@ -71,7 +72,7 @@ def explain(error: Exception, service: str = "", action: str = "", params: Mappi
             code,
         )
     if code in _DENIED:
-        permission = call.removesuffix("Batch")
+        permission = call.removesuffix("Batch").replace("HeadObject", "GetObject")
         return SetupError(f"AWS denied {call}{on} ({detail}). Allow {permission} in the caller's IAM policy.", code)
     if code in _UNKNOWN_CALLER:
         return SetupError(f"AWS does not accept these credentials ({code}). Check AWS_PROFILE or the keys.", code)

@@ -10,9 +10,9 @@ from msgflow.aws.compose import compose, destination
 from msgflow.aws.errors import AwsError
 from msgflow.aws.gateway import Gateway
 from msgflow.aws.wire import Packet
-from msgflow.core import telemetry
+from msgflow.core import options, telemetry
 from msgflow.core.context import AttributeValues
-from msgflow.core.errors import PublishError
+from msgflow.core.errors import ConfigError, PublishError
 from msgflow.core.message import Message
 from msgflow.core.resources import Queue, Topic, prefixed
 from msgflow.core.time import Duration
@@ -25,7 +25,7 @@ class Publishing:
 
     def __init__(self, aws: Aws, bucket: str | None, *, parallel: bool = False) -> None:
         self._gateway = Gateway(aws)
-        self._bucket = bucket
+        self._bucket = options.bucket(bucket)
         self._parallel = parallel
 
     async def publish(
@@ -70,10 +70,17 @@ class Publishing:
             )
 
 
+def _check_session(session: Any, sdk: str) -> None:
+    packages = (base.__module__.partition(".")[0] for base in type(session).__mro__)
+    if session is not None and next((name for name in packages if name.endswith("boto3")), None) != sdk:
+        raise ConfigError(f"This publisher's session must be a {sdk}.Session().")
+
+
 class Publisher:
     """Publishes through boto3. Thread-safe; keep one for the life of the process. `session` is a boto3 Session."""
 
     def __init__(self, *, session: Any = None, payload_bucket: str | None = None) -> None:
+        _check_session(session, "boto3")
         self._aws = BlockingAws(session)
         self._publishing = Publishing(self._aws, payload_bucket)
 
@@ -107,6 +114,7 @@ class AsyncPublisher:
     """`Publisher` through aioboto3, for one event loop. `session` is an aioboto3 Session."""
 
     def __init__(self, *, session: Any = None, payload_bucket: str | None = None) -> None:
+        _check_session(session, "aioboto3")
         self._aws = AsyncAws(session)
         self._publishing = Publishing(self._aws, payload_bucket, parallel=True)
 

@@ -31,7 +31,7 @@ class Version:
 class Message(BaseModel):
     """A frozen pydantic model. Its wire type is the class name, or `class Paid(Message, name="order.paid")`."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
     __wire_type__: ClassVar[str] = ""
 
     def __init_subclass__(cls, *, name: str | None = None, **kwargs: Any) -> None:

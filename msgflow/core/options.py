@@ -1,6 +1,7 @@
 """Checks on the arguments of declarations."""
 
 import math
+import re
 
 from msgflow.core.errors import ConfigError
 from msgflow.core.time import Duration, to_seconds
@@ -23,6 +24,12 @@ def whole(name: str, value: int, *, least: int, most: float = math.inf) -> int:
         span = f"{least} or more" if most == math.inf else f"from {least} to {most:g}"
         raise ConfigError(f"{name} must be a whole number, {span}, not {value!r}.")
     return value
+
+
+def bucket(name: str | None) -> str | None:
+    if name is not None and not (isinstance(name, str) and re.fullmatch(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]", name)):
+        raise ConfigError(f"{name!r} cannot name a bucket. Use 3 to 63 lower-case letters, digits and -.")
+    return name
 
 
 def choice(name: str, value: object, *allowed: str) -> None:

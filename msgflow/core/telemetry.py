@@ -41,7 +41,7 @@ def labels(destination: Destination, operation: str) -> dict[str, str]:
 
 def span(
     attributes: Mapping[str, str], *, parent: str | None = None, id: str | None = None
-) -> AbstractContextManager[object]:
+) -> AbstractContextManager[trace.Span | None]:
     """A span for the operation that `labels` describes. `parent` is a traceparent."""
     if parent is None and isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
         return nullcontext()
@@ -52,6 +52,12 @@ def span(
         kind=trace.SpanKind.PRODUCER if operation == "send" else trace.SpanKind.CONSUMER,
         attributes={**attributes, "messaging.message.id": id} if id else attributes,
     )
+
+
+def fail(span: trace.Span | None, kind: str, text: str) -> None:
+    if span:
+        span.set_attribute("error.type", kind)
+        span.set_status(trace.StatusCode.ERROR, text)
 
 
 def traceparent() -> str | None:

@@ -51,7 +51,8 @@ def skip(app: AppSpec, key: str) -> list[str]:
     groups |= {Address(x.partition, "-") for x in _listings(store, at) if x.kind == "group" and x.key == key}
     # What a blocked group holds may be the very versions that the entity misses, so those are not given up with it.
     skipped = [what for group in sorted(groups) if (what := _skip(store, at, group))]
-    if not skipped and (what := _skip(store, at, at.entity(key))):
+    draining = any(found[0].value.held for group in groups if (found := _read(store, at, group)))
+    if not (skipped or draining) and (what := _skip(store, at, at.entity(key))):
         return [what]
     if not skipped:
         raise MsgflowError(f"{key!r} waits for no missing version or dead letter. `msgflow held list` shows what does.")
@@ -73,6 +74,10 @@ def _skip(store: Store, at: Addresses, address: Address) -> str | None:
         else:
             return None
         changes: Changes = {row: order.moved(after, now)}
+        if line.head and (version := line.head.version) is not None:
+            [record] = store.get([at.entity(line.key)])
+            if record and (entity := row_of(Line, record)).value.version == version - 1:
+                changes[entity] = order.moved(replace(entity.value, version=version), now)
         try:
             store.commit(writes_for(changes, at, now, store.remember))
         except Conflict:

@@ -25,6 +25,11 @@ def admit(job: Job, entity: Line) -> Literal["run", "stale", "gap"]:
     return "gap" if isinstance(policy, Sequential) and last is not None and version > last + 1 else "run"
 
 
+def is_awaited(job: Job, entity: Line) -> bool:
+    """Whether later versions would wait for this one."""
+    return isinstance(job.handler and job.handler.versions, Sequential) and admit(job, entity) != "stale"
+
+
 def started(job: Job, entity: Line) -> Line:
     """A sequential entity that has no version yet is just before its first."""
     policy = job.handler and job.handler.versions
@@ -64,7 +69,8 @@ def head_for(job: Job) -> Head:
     letter, facts = job.letter, job.route.facts
     room = min(facts.max_bytes, facts.dlq_max_bytes) - _STAMP_SLACK - len((job.key or "").encode())
     keeps_id = wire.read_stamp(letter.attributes) or copies.restamped(letter, copies.fresh_stamp(letter), room)
-    return Head(*identity(letter), None if keeps_id else digest(letter.delivery.body))
+    version = job.version if isinstance(job.handler and job.handler.versions, Sequential) else None
+    return Head(*identity(letter), None if keeps_id else digest(letter.delivery.body), version=version)
 
 
 def is_head(head: Head | None, letter: Letter) -> bool:

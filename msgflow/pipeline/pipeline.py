@@ -17,7 +17,7 @@ from msgflow.core.store import Address
 from msgflow.pipeline import verdicts
 from msgflow.pipeline.causes import Cause
 from msgflow.pipeline.drain import Drain
-from msgflow.pipeline.ports import Outcome, Runtime, Turn
+from msgflow.pipeline.ports import Interrupted, Outcome, Runtime, Turn
 from msgflow.pipeline.records import Held, Line, Listing
 from msgflow.pipeline.report import report, say
 from msgflow.pipeline.routing import Job, Route
@@ -123,7 +123,7 @@ class Pipeline:
                     await self._run(turn, job, tally.attempt, job.id, None).execute(self._send)
                     self._tallies.pop(sqs_id, None)
                     return _HANDLED, tally.attempt
-            except Outage:
+            except (Outage, Interrupted):
                 raise
             except Exception as error:
                 verdict = verdicts.after_error(job, tally, error, clock.now(), random.random())
@@ -152,7 +152,12 @@ class Pipeline:
                 return Outcome(name, hide=seconds)
             case Again(name, seconds, tally):
                 stamp = replace(job.letter.stamp, attempt=tally.attempt, deferral=tally.deferral)
-                if route.queue.fifo or job.retry.via == "visibility" or not await self._copy(job, stamp, seconds):
+                try:
+                    copied = job.retries_by_copy and await self._copy(job, stamp, seconds)
+                except Outage as error:
+                    say(logging.WARNING, job, attempt, f"waits in its place, as its copy was not confirmed: {error}")
+                    copied = False
+                if not copied:
                     return Outcome(name, hide=seconds)
             case Dead(failure):
                 copy = copies.dead_copy(job.letter, route.facts.dlq, route.facts.dlq_max_bytes, job.key, failure)

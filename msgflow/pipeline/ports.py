@@ -39,6 +39,10 @@ class Turn(Protocol):
     def time_left(self) -> float:
         """The longest that a handler may run from now."""
 
+    @property
+    def late(self) -> bool:
+        """Other messages used some of the time that there was, so running out of it is not this one's failure."""
+
     def keep(self, until: asyncio.Future[None]) -> None:
         """A timed-out handler is still running: its slot and its key stay taken until then."""
 

@@ -52,6 +52,8 @@ class Head:
     """The body's digest, for a message with no room for a stamp: redrive gives it a new id."""
     retrying: bool = False
     """As far as msgflow knows it is still on the queue: nothing has arrived behind it."""
+    version: int | None = None
+    """If it is sequential, so that giving it up leaves no gap."""
 
 
 @dataclass(frozen=True)

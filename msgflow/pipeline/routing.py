@@ -56,6 +56,11 @@ class Job:
         return self.handler.retry if self.handler else self.route.retry
 
     @property
+    def retries_by_copy(self) -> bool:
+        """If it has room for a stamp."""
+        return not self.route.queue.fifo and self.retry.via == "delay"
+
+    @property
     def hopeless(self) -> bool:
         """No attempt could succeed, unless a later deployment knows the type."""
         return self.fault is not None and not (self._unknown and self.route.queue.on_unknown == "retry")

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import copy
 import inspect
 import time
 import uuid
@@ -27,7 +28,8 @@ from msgflow.core.store import DynamoItem, Transaction
 from msgflow.core.text import digest
 from msgflow.core.time import Duration
 from msgflow.pipeline import state as states
-from msgflow.pipeline.ports import Runtime, Turn
+from msgflow.pipeline.causes import describe
+from msgflow.pipeline.ports import Interrupted, Runtime, Turn
 from msgflow.pipeline.routing import Job
 
 
@@ -64,7 +66,7 @@ class Effects:
         if self.app.store is None:
             raise ConfigError("ctx.dynamo_write joins the store's commit. Pass App(..., store=DynamoStore(...)).")
         self.app.store.check(None)
-        self.items.append(item)
+        self.items.append(copy.deepcopy(item))
 
     def _check_open(self) -> None:
         if not self.open:
@@ -84,6 +86,8 @@ class Run:
     """The message's id, or its idempotency key."""
     stored: Any = None
     """The entity's State."""
+    leftover: asyncio.Task[None] | None = None
+    """Ends with a handler that has outlived its timeout."""
 
     async def execute(self, commit: Callable[[Effects], Awaitable[None]]) -> None:
         """Raises what the last try or its commit raised."""
@@ -92,7 +96,16 @@ class Run:
         policy = self.handler.retry
         if not policy.immediate:
             return await self._try(commit)
-        final = (Defer, Reject, Outage, Conflict, HandlerTimeout, asyncio.CancelledError, *policy.give_up_on)
+        final = (
+            Defer,
+            Reject,
+            Outage,
+            Conflict,
+            Interrupted,
+            HandlerTimeout,
+            asyncio.CancelledError,
+            *policy.give_up_on,
+        )
         retry = retry_if_exception(lambda error: not isinstance(error, final) and self.turn.time_left() > 0)
         return await AsyncRetrying(stop=stop_after_attempt(1 + policy.immediate), retry=retry, reraise=True)(
             self._try, commit
@@ -104,7 +117,7 @@ class Run:
             effects.transaction = await self.app.store.begin(self.handler.signature.session, self.runtime.runner)
         ended = concurrent.futures.Future[None]()
         try:
-            if error := await self._call(effects, ended):
+            if (error := await self._call(effects, ended)) is not None:
                 raise effects.transaction.blame(error) if effects.transaction else error
             if effects.packets:
                 bucket = self.app.payload_bucket and prefixed(self.app.payload_bucket)
@@ -113,7 +126,8 @@ class Run:
         finally:
             effects.open = False
             if not (ended.done() or ended.cancel()):
-                self.turn.keep(asyncio.create_task(self._clean_up_after(ended, effects.transaction)))
+                self.leftover = asyncio.create_task(self._clean_up_after(ended, effects.transaction))
+                self.turn.keep(self.leftover)
             elif effects.transaction:
                 await effects.transaction.close()
 
@@ -128,13 +142,18 @@ class Run:
 
         def in_thread() -> None:
             if ended.set_running_or_notify_cancel():
-                with _capture(errors, ended), self._scope(effects) as (_, call):
+                with _Capture(errors, ended), self._scope(effects, errors) as (_, call), _Capture(errors):
                     self._refuse_awaitable(call())
 
         async def on_loop() -> None:
             if ended.set_running_or_notify_cancel():
-                with _capture(errors, ended), self._scope(effects) as (context, call):
-                    await self._chain(0, context, call)
+                with _Capture(errors, ended), self._scope(effects, errors) as (context, call), _Capture(errors):
+                    try:
+                        await self._chain(0, context, call)
+                    except asyncio.CancelledError:
+                        if (task := asyncio.current_task()) and task.cancelling():
+                            raise Interrupted from None  # Its loop is shutting down, which is no fault of its own.
+                        raise
 
         runner, limit = self.runtime.runner, min(self.handler.timeout, self.turn.time_left())
         try:
@@ -142,12 +161,14 @@ class Run:
                 direct = not (self.handler.signature.is_async or self.app.middleware)
                 await (runner.in_thread(in_thread) if direct else runner.on_loop(on_loop))
         except TimeoutError:
+            if limit < self.handler.timeout and self.turn.late:
+                return Interrupted()
             return HandlerTimeout(f"{self.handler.signature.name} timed out after {limit:g} s.")
         return errors[0] if errors else None
 
     @contextmanager
-    def _scope(self, effects: Effects) -> Iterator[tuple[Context[Any], Callable[[], Any]]]:
-        """Around the user's code, on its own thread."""
+    def _scope(self, effects: Effects, errors: list[Exception]) -> Iterator[tuple[Context[Any], Callable[[], Any]]]:
+        """Around the user's code, on its own thread. That code's exception is in `errors` afterwards."""
         job, signature = self.job, self.handler.signature
         context = Context(
             id=job.id,
@@ -161,7 +182,7 @@ class Run:
         )
         began, labels = time.perf_counter(), job.route.labels
         try:
-            with telemetry.span(labels, parent=job.letter.text(wire.TRACE), id=job.id):
+            with telemetry.span(labels, parent=job.letter.text(wire.TRACE), id=job.id) as span:
                 state = State(states.restore(signature.state, self.stored)) if signature.state else None
                 given = {
                     "context": context,
@@ -170,7 +191,10 @@ class Run:
                 }
                 arguments = {name: given[kind] for name, kind in signature.parameters.items()}
                 yield context, partial(self.handler.function, job.message, **arguments)
-                if signature.state and state:
+                if errors:
+                    labels = {**labels, "error.type": type(errors[0]).__name__}
+                    telemetry.fail(span, labels["error.type"], describe(errors[0]))
+                elif signature.state and state:
                     effects.state = states.dump(signature.state, state.value, self.stored)
         except BaseException as error:
             labels = {**labels, "error.type": type(error).__name__}
@@ -191,7 +215,7 @@ class Run:
         errors: list[Exception] = []
 
         def run() -> None:
-            with _capture(errors):
+            with _Capture(errors):
                 self._refuse_awaitable(call())
 
         thread = self.runtime.runner.in_thread(run)
@@ -209,16 +233,21 @@ class Run:
             raise TypeError(f"{self.handler.signature.name} returned an awaitable. Declare it with async def.")
 
 
-@contextmanager
-def _capture(errors: list[Exception], ended: concurrent.futures.Future[None] | None = None) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
+class _Capture:
+    """Not a generator: `contextmanager` assigns to the exceptions that it passes on, which a frozen one refuses."""
+
+    def __init__(self, errors: list[Exception], ended: concurrent.futures.Future[None] | None = None) -> None:
+        self._errors, self._ended = errors, ended
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
         if isinstance(error, Exception) and not isinstance(error, StopIteration):
-            errors.append(error)
-        else:
-            errors.append(HandlerExit(f"The handler raised {error!r}."))
-            errors[0].__cause__ = error
-    finally:
-        if ended:
-            ended.set_result(None)
+            self._errors.append(error)
+        elif error is not None:
+            self._errors.append(HandlerExit(f"The handler raised {error!r}."))
+            self._errors[-1].__cause__ = error
+        if self._ended:
+            self._ended.set_result(None)
+        return True

@@ -1,9 +1,10 @@
 """State between its stored JSON and the user's model."""
 
 import json
+from functools import partial
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Secret, SecretBytes, SecretStr, ValidationError
 from pydantic_core import to_json
 
 from msgflow.core.errors import ConfigError
@@ -22,7 +23,13 @@ def load_state(app: AppSpec, model: type[Model], key: str) -> Model | None:
 def restore(model: type[Model], stored: Any) -> Model | None:
     if stored is None:
         return None
-    return model.model_validate_json(to_json(stored), by_alias=False, by_name=True, extra=_extra(model))
+    read = partial(model.model_validate_json, to_json(stored), by_alias=False, by_name=True)
+    try:
+        return read()
+    except ValidationError as error:
+        if all(problem["type"] != "extra_forbidden" for problem in error.errors()):
+            raise
+    return read(extra="ignore")  # A newer deployment has added a field.
 
 
 def dump(model: type[BaseModel], value: object, stored: Any) -> Any:
@@ -34,13 +41,23 @@ def dump(model: type[BaseModel], value: object, stored: Any) -> Any:
             f"State[{model.__name__}].value must be a {model.__name__} or None, not {type(value).__name__}."
         )
     new = _plain(value)
+    _refuse_lossy(value.model_dump(round_trip=True, warnings=False), new, model.__name__)
     restore(model, new)  # State that cannot be read back would fail every later message of its entity.
     known = restore(model, stored)
     return new if known is None else _merge(stored, _plain(known), new)
 
 
-def _extra(model: type[BaseModel]) -> Any:
-    return "ignore" if model.model_config.get("extra") == "forbid" else None
+def _refuse_lossy(node: Any, written: Any, path: str) -> None:
+    """pydantic writes a secret as stars and infinity as null, and reads both back without complaint."""
+    masked = isinstance(node, Secret | SecretStr | SecretBytes) and written == "**********"
+    if masked or (isinstance(node, float) and written is None):
+        raise ValueError(f"{path} is a secret or is not finite, and JSON would lose it. Give the field a serializer.")
+    if isinstance(node, dict) and isinstance(written, dict):
+        for (name, child), text in zip(node.items(), written.values(), strict=False):
+            _refuse_lossy(child, text, f"{path}.{name}")
+    elif isinstance(node, list | tuple) and isinstance(written, list):
+        for child, text in zip(node, written, strict=False):
+            _refuse_lossy(child, text, path)
 
 
 def _plain(value: BaseModel) -> Any:

@@ -12,7 +12,7 @@ from msgflow.core.store import Record
 from msgflow.core.versions import Sequential
 from msgflow.pipeline import order, verdicts
 from msgflow.pipeline.causes import Cause, describe
-from msgflow.pipeline.ports import Turn
+from msgflow.pipeline.ports import Interrupted, Turn
 from msgflow.pipeline.records import FIXED, NEVER, Addresses, Held, Line, Mark, Ticket
 from msgflow.pipeline.routing import Job
 from msgflow.pipeline.run import Effects, Run
@@ -93,7 +93,7 @@ class Step:
             return self._written
         if job.letter.stamp.tombstone:
             return await self._leave("discarded")
-        if mark.value.done:
+        if mark.value.done and not (self.entity and order.is_awaited(job, self.entity.value)):
             return await self._leave("duplicate")
         if job.ignored:
             return await self._leave("ignored")
@@ -101,6 +101,12 @@ class Step:
             return await self._hold_in_group()
         if self.entity and (turn := order.admit(job, self.entity.value)) != "run":
             return await (self._leave("stale") if turn == "stale" else self._hold_for_gap(self.entity))
+        if self.entity and mark.value.done:
+            # Its id or idempotency key has been used by another version. It does not run, but leaves no gap.
+            await work.save(self._departure({self.entity: order.advanced(job, self.entity.value, self._clock.now())}))
+            return Done("duplicate")
+        if self.entity and self.entity.address in self._records.lingering:
+            return Busy(1)
         if self.group and not self._held and await self._entity_holds_twin():
             # This delivery may have left the queue already, and the group must not come to wait for it.
             return await self._leave("duplicate")
@@ -145,12 +151,15 @@ class Step:
             return None
 
         await self._claim(mark)
+        run = self._run(self._turn, job, tally.attempt, self._token, self.entity.value.state if self.entity else None)
         try:
-            stored = self.entity.value.state if self.entity else None
-            await self._run(self._turn, job, tally.attempt, self._token, stored).execute(self._commit)
-        except (Conflict, Outage):
+            await run.execute(self._commit)
+        except (Conflict, Outage, Interrupted):
             raise
         except Exception as error:
+            if run.leftover and (entity := self.entity):
+                self._records.lingering.add(entity.address)
+                run.leftover.add_done_callback(lambda _: self._records.lingering.discard(entity.address))
             verdict = verdicts.after_error(job, tally, error, self._clock.now(), self._random.random())
             return await self._fail(self._mark.value, verdict)
         return await self._conclude(Done("handled"))
@@ -228,6 +237,12 @@ class Step:
             changes[self._held] = replace(self._held.value, dead=True)
             line = changes.get(self._holder, self._holder.value)
             changes[self._holder] = replace(line, outbox=(copy,), lease=self._work.lease(), due=now)
+            try:
+                await self._work.save(changes)
+                return await self._conclude(verdict)
+            except Reject:  # The copy is too big to go through the store, beside the State.
+                await self._records.runtime.transport.send([copy])
+                changes[self._holder] = replace(line, due=now)
         await self._work.save(changes)
         return await self._conclude(verdict)
 
@@ -260,7 +275,7 @@ class Step:
         job, now = self._job, self._clock.now()
         assert job.version is not None
         if self._holder is entity:
-            return Busy(0)
+            return Busy(1)
         held = Row(self._records.at.held(entity.address, job.version), self._holding(job.version))
         line, timeout = replace(order.started(job, entity.value), lease=None), held.blank.gap_timeout
         if line.held:

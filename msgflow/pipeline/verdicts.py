@@ -101,7 +101,7 @@ def _after_defer(job: Job, tally: Tally, defer: Defer, now: float, chance: float
     wait = _wait(past.times + 1, job.retry, chance) if defer.delay is None else defer.delay
     # Each return by visibility is a receive. Spread the last ones out, or SQS's backstop would come before defer_for.
     receives, most = job.letter.delivery.receives, job.route.facts.max_receives
-    if receives * 4 > most:
+    if receives * 4 > most and not (job.retries_by_copy and receives == 1):
         wait = max(wait, left / max(1, most // 2 - receives))
     seconds = max(1, math.ceil(min(wait, left)))
     deferral = Deferral(past.since, past.times + 1, past.waited + seconds)

@@ -87,6 +87,8 @@ class Records:
         self.at = Addresses(app)
         self.worker = uuid.uuid4().hex
         self.owners: set[str] = set()
+        self.lingering: set[Address] = set()
+        """The entities whose handlers have timed out here and are still running."""
 
     async def load(self, rows: Sequence[Row[Any]]) -> None:
         found = await self.runtime.runner.in_thread(partial(self.store.get, [row.address for row in rows]))

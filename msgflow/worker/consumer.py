@@ -13,7 +13,7 @@ from msgflow.core.errors import Outage
 from msgflow.core.text import shorten
 from msgflow.pipeline.pipeline import Pipeline
 from msgflow.pipeline.routing import Route
-from msgflow.worker.demand import Demand, needs_single_receives
+from msgflow.worker.demand import LANE_KEEPS, Demand, needs_single_receives
 from msgflow.worker.lanes import Lanes
 from msgflow.worker.receipts import Pulse, Receipts
 from msgflow.worker.slots import Floor, Slots
@@ -23,7 +23,7 @@ _POLL_MARGIN = 3
 _MAX_PAUSE = 20
 _TICK = 0.25
 _SLOW_LANE = 1
-_SHED_KEEPS = 5
+_STUCK = 10
 
 
 class Consumer:
@@ -47,11 +47,12 @@ class Consumer:
         self._polls, self._chores = Tasks(), Tasks()
         self.polling = 0
         self._dry = False
+        self._free_at = time.monotonic()
         self._warnings, self._rare_warnings = Warnings(10), Warnings(300)
         self._batch = BATCH_ENTRIES
         self._poll_failures = 0
         self._pulse = Pulse(2 * _TICK)
-        self._pause, self._resumed_at = 0.0, -math.inf
+        self._pause, self._finished = 0.0, -1
         self.problem: str | None = None
         """Why polling is stalled. Other threads read it."""
         self.refused: asyncio.Future[SetupError | None] = asyncio.get_running_loop().create_future()
@@ -64,8 +65,8 @@ class Consumer:
             self._batch = 1
             log.warning(
                 "%s: its maxReceiveCount of %d could dead-letter messages for the failures of those ahead of them, "
-                "so they are received one at a time, which is slow. Raise it to 1000.",
-                *(self.route.name, limit),
+                "so they are received one at a time, which is slow. %s",
+                *(self.route.name, limit, "Raise it to 1000." if limit < 1000 else "Allow fewer attempts."),
             )
         self._chores.start(self.receipts.keep_renewing())
         self._chores.start(self._watch_lanes())
@@ -99,7 +100,7 @@ class Consumer:
 
     def _pump(self) -> None:
         slots, receipts = self._slots, self.receipts
-        while not (slots.closed or slots.paused or self._dry) and self._demand.wants_poll(
+        while not (slots.closed or slots.paused or self._dry or slots.kept == slots.size) and self._demand.wants_poll(
             self.polling, len(self.lanes.open), receipts.count, receipts.bytes, slots.seconds
         ):
             self.polling += 1
@@ -168,7 +169,8 @@ class Consumer:
         """Stop receiving and starting, so that an outage does not use up the receives of the whole backlog."""
         self._warnings.warn("outage", f"{self.route.name} is paused, and no attempt is spent: {error}")
         if not self._slots.paused:
-            relapse = time.monotonic() - self._resumed_at < max(0.25, min(self._pause, 2))
+            # While other messages get through, the trouble is this one's, and they should hardly notice.
+            relapse, self._finished = self._finished == self.lanes.finished, self.lanes.finished
             self._pause = min(_MAX_PAUSE, self._pause * 2) if relapse else 0.1
             self._slots.paused = True
             self._chores.start(self._resume(error))
@@ -184,21 +186,34 @@ class Consumer:
                 break
             except Outage as again:
                 error, self._pause = again, min(5, self._pause * 2)
-        self._slots.paused, self._resumed_at, self.problem = False, time.monotonic(), None
+        self._slots.paused, self.problem = False, None
         self._slots.grant()
         self._pump()
+
+    def _check_stuck(self, now: float) -> None:
+        """Threads cannot be stopped, so when timed-out ones fill every slot, other workers must take the messages."""
+        if self._slots.kept < self._slots.size:
+            self._free_at = now
+            self._pump()
+        elif now - self._free_at > _STUCK:
+            self.problem = (
+                f"{self.route.name}: every slot has a handler that hangs past its timeout. Restart the worker."
+            )
+            self._rare_warnings.warn("stuck", self.problem)
+            self._slots.turn_away()
 
     async def _watch_lanes(self) -> None:
         """Make room when slow keys fill the buffer while slots sit idle."""
         while True:
             await asyncio.sleep(_TICK)
             slots, receipts, now = self._slots, self.receipts, self._pulse.beat()
+            self._check_stuck(now)
             if slots.paused or not slots.free:
                 continue
             crowded = self._demand.is_full(receipts.count, receipts.bytes, slots.seconds)
             for key, lane in self.lanes.open.items():
                 pace, waiting = max(lane.pace, now - lane.began), len(lane.waiting)
-                if waiting <= _SHED_KEEPS or waiting * pace < _SLOW_LANE:
+                if waiting <= LANE_KEEPS or waiting * pace < _SLOW_LANE:
                     continue
                 if waiting * 2 >= receipts.count:
                     self._rare_warnings.warn(
@@ -207,4 +222,4 @@ class Consumer:
                         f"{slots.free} of {slots.size} slots are idle. A key runs one at a time; use a finer one.",
                     )
                 if crowded and not self.route.queue.fifo:
-                    self.lanes.shed(lane, _SHED_KEEPS, _SHED_KEEPS * pace)
+                    self.lanes.shed(lane, LANE_KEEPS, LANE_KEEPS * pace)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from msgflow.aws.limits import BATCH_ENTRIES
 
 MAX_BYTES = 64 * 1024 * 1024
+LANE_KEEPS = 5  # Behind a slow key, on a standard queue. The buffer has that much room for every lane.
 _MAX_POLLS = 50
 _WORK_AHEAD = 0.1  # Seconds: a few round trips to SQS, and too little to keep from other workers.
 
@@ -26,7 +27,7 @@ class Demand:
 
     def is_full(self, messages: int, size: int, slot_seconds: float) -> bool:
         target = self.target(slot_seconds)
-        most = target * BATCH_ENTRIES + BATCH_ENTRIES if self.fifo else 2 * target + 3 * BATCH_ENTRIES
+        most = target * BATCH_ENTRIES + BATCH_ENTRIES if self.fifo else (LANE_KEEPS + 1) * target + BATCH_ENTRIES
         return messages >= most or size >= MAX_BYTES
 
     def wants_poll(self, polls: int, lanes: int, messages: int, size: int, slot_seconds: float) -> bool:

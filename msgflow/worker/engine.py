@@ -44,6 +44,12 @@ class Engine:
         if app.store:
             await _patiently(partial(self.runtime.runner.in_thread, app.store.open))
         for queue, known in facts.items():
+            if known.dlq_max_bytes < known.max_bytes:
+                log.warning(
+                    "%s takes smaller messages than %s, so a large one could not be dead-lettered. "
+                    "Raise its MaximumMessageSize.",
+                    *(known.dlq.name, known.queue.name),
+                )
             receives = max(
                 (h.retry.attempts for h in app.handlers_on(queue) if queue.fifo or h.retry.via != "delay"), default=0
             )

@@ -6,6 +6,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -22,6 +23,7 @@ from msgflow.worker.tasks import Tasks
 
 log = logging.getLogger("msgflow")
 Settle = Callable[[Receipt, int | None], Awaitable[None]]
+_OUTAGE_TRIES = 3
 _RELEASED = Outcome("released", hide=0)
 _AFTER_BUG = Outcome("postponed", hide=30)
 
@@ -54,6 +56,7 @@ class Lanes:
         self.open: dict[str, Lane] = {}
         self.tasks = Tasks()
         self.sweeps = 0
+        self.finished = 0
 
     def add(self, receipts: Sequence[Receipt]) -> None:
         """The deliveries of one receive, in their order."""
@@ -117,7 +120,17 @@ class Lanes:
     async def _take(self, key: str, lane: Lane, receipt: Receipt, job: Job) -> None:
         turn, outcome = SlotTurn(self._slots, receipt), _RELEASED
         try:
-            outcome = await self._guarded(self._process(key, receipt, job, turn))
+            # Trying again from here, once the pause is over, spends none of the receives that SQS counts.
+            for _ in range(_OUTAGE_TRIES):
+                outcome = await self._guarded(self._process(key, receipt, job, turn))
+                if outcome.name != "outage":
+                    self.finished += outcome is not _RELEASED
+                    break
+            else:
+                seconds = max(outcome.hide or 0, min(300, 2 ** min(receipt.delivery.receives, 9)))
+                outcome = Outcome("outage", hide=seconds)
+                with suppress(Outage):
+                    outcome = await self._pipeline.postpone(job, seconds)
         finally:
             settled = None if outcome.name == "moved" else self._settle(receipt, outcome.hide)
         if self._fifo and (outcome.hide is not None or receipt.lost):

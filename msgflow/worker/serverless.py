@@ -85,7 +85,6 @@ class _Batch:
         self._warnings = Warnings(10)
         self.lanes = Lanes(pipeline, route, self._slots, self._settle, self._on_outage, lambda: None)
         self.unsettled: dict[Receipt, str] = {}
-        self._earliest = 0
 
     def add(self, deliveries: Sequence[Delivery]) -> None:
         receipts = [self._receipts.admit(delivery, time.monotonic()) for delivery in deliveries]
@@ -105,17 +104,15 @@ class _Batch:
 
     def _settle(self, receipt: Receipt, hide: int | None) -> asyncio.Future[None]:
         if hide is not None:
-            return self._receipts.settle(receipt, max(hide, self._earliest))
+            return self._receipts.settle(receipt, hide)
         del self.unsettled[receipt]
         done = asyncio.get_running_loop().create_future()
         done.set_result(None)
         return done
 
     def _on_outage(self, error: Outage) -> int:
-        """Lambda cannot pause its polling, so the whole batch stays away for a while."""
-        self._warnings.warn("outage", f"{self.name}: the batch is put off, and no attempt is spent: {error}")
-        self._earliest = _AFTER_OUTAGE
-        self.lanes.close()
+        """Lambda cannot pause its polling, so the message stays away for a while."""
+        self._warnings.warn("outage", f"{self.name}: a message is put off, and no attempt is spent: {error}")
         return _AFTER_OUTAGE
 
 

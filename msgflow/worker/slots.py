@@ -34,8 +34,11 @@ class Slots:
     def __init__(self, size: int, floor: Floor) -> None:
         self.size = size
         self.free = size
+        self.kept = 0
+        """Taken by handlers that have outlived their timeout."""
         self.paused = False
         self.closed = False
+        self.opened = time.monotonic()
         self.deadline = math.inf
         """On Lambda: when the handlers must have ended, in monotonic time."""
         self.least = 0.0
@@ -75,21 +78,35 @@ class Slots:
         self.free += 1
         self.grant()
 
+    def keep(self, until: asyncio.Future[None]) -> None:
+        def end(_: object) -> None:
+            self.kept -= 1
+            self.give_back()
+
+        self.kept += 1
+        until.add_done_callback(end)
+
+    def turn_away(self) -> None:
+        """Interrupt those who wait."""
+        while self._waiters:
+            if not (granted := self._waiters.popleft()[0]).done():
+                granted.set_result(False)
+
     def note(self, seconds: float) -> None:
         self.seconds = seconds if self.seconds == math.inf else self.seconds * 0.9 + seconds * 0.1
 
     def close(self) -> None:
         self.closed = True
-        self.grant()
+        self.turn_away()
 
     def grant(self) -> None:
         while self._waiters:
             granted, alone = self._waiters[0]
-            if not (granted.done() or self.closed or self._try(alone)):
+            if not (granted.done() or self._try(alone)):
                 return
             self._waiters.popleft()
             if not granted.done():
-                granted.set_result(not self.closed)
+                granted.set_result(True)
 
     @property
     def wants_floor(self) -> bool:
@@ -122,6 +139,11 @@ class SlotTurn:
     def time_left(self) -> float:
         return self._slots.deadline - time.monotonic()
 
+    @property
+    def late(self) -> bool:
+        slots = self._slots
+        return self._began - slots.opened > (slots.deadline - slots.opened) / 10
+
     def keep(self, until: asyncio.Future[None]) -> None:
         self.kept = until
 
@@ -140,6 +162,6 @@ class SlotTurn:
         slots.note(time.monotonic() - self._began)
         slots.leave(self._alone)
         if self.kept and not self.kept.done():
-            self.kept.add_done_callback(lambda _: slots.give_back())
+            slots.keep(self.kept)
         else:
             slots.give_back()

@@ -26,7 +26,9 @@ class Sweeper:
     async def keep_sweeping(self) -> None:
         for seconds in range(0, 2**62, _EVERY):
             try:
-                await self.sweep()
+                # An app that holds nothing now may have done so in an earlier deployment.
+                if self._pipeline.app.holds_messages or seconds % _PURGE_EVERY == 0:
+                    await self.sweep()
                 if seconds % _PURGE_EVERY == 0:
                     await self.purge()
                 if seconds % _GAUGE_EVERY == 0 and telemetry.measuring():
@@ -37,16 +39,15 @@ class Sweeper:
 
     async def sweep(self) -> float | None:
         """Start the lines that are due. Returns when the soonest is or was due, if any waits."""
-        if not self._pipeline.app.holds_messages:
-            return None
         soonest, now = None, self._runtime.clock.now()
         async with aclosing(self._pipeline.waiting()) as listings:
             async for listing in listings:
                 soonest = soonest or listing.due
                 lanes = self._lanes.get(listing.queue) or next(iter(self._lanes.values()))
-                if listing.due > now or lanes.sweeps >= _MOST_AT_ONCE:
+                if listing.due > now:
                     break
-                lanes.sweep(listing)
+                if lanes.sweeps < _MOST_AT_ONCE:
+                    lanes.sweep(listing)
         return soonest
 
     async def purge(self) -> None:

@@ -2,7 +2,7 @@ import asyncio
 from typing import Annotated
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 from sqlalchemy import create_engine, text
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
@@ -172,7 +172,7 @@ def test_an_uncontended_message_costs_a_known_number_of_dynamodb_requests(messag
         def cost_of_draining():
             aws._aws.calls.clear()
             aws.drain()
-            sweeps = aws._aws.calls["dynamodb:Query"] if block else 0
+            sweeps = aws._aws.calls["dynamodb:Query"]
             return sum(n for call, n in aws._aws.calls.items() if call.startswith("dynamodb")) - sweeps
 
         start_up = cost_of_draining()
@@ -300,3 +300,21 @@ def test_state_that_could_not_be_read_back_fails_the_handler_that_made_it():
         aws.drain()
         assert "seen" in aws.dead_letters(inbox)[0].error
         assert aws.load(History, "order", "a") is None
+
+
+@pytest.mark.parametrize("fields", [{"token": "abc"}, {"limits": [1, float("inf")]}])
+def test_state_that_json_would_lose_is_refused(fields):
+    class Account(BaseModel):
+        token: SecretStr | None = None
+        limits: list[float | None] = []
+
+    app = App("app", store=MemoryStore(), retry=Retry(1))
+
+    @app.handler(inbox)
+    def keep(event: Paid, state: State[Account]):
+        state.value = Account(**fields)
+
+    with Sandbox(app) as aws:
+        aws.publish(inbox, Paid(order="a"))
+        aws.drain()
+        assert f"Account.{next(iter(fields))} is a secret or is not finite" in aws.dead_letters(inbox)[0].error

@@ -227,3 +227,53 @@ def test_an_undecodable_message_blocks_its_group_too():
         aws.publish(blocking, "not json", group="order:a")
         publish(aws, ("a", 2), ("b", 1))
     assert done == [("b", 1)]
+
+
+def test_skipping_a_blocking_version_leaves_no_gap():
+    app = ledger(blocking, Sequential(), broken={1})
+    with Sandbox(app) as aws:
+        assert send(aws, blocking, 1, 2, 3) == []
+        skip(spec_of(app), "order:a")
+        assert send(aws, blocking) == [2, 3]
+
+
+def test_a_second_skip_does_not_give_up_versions_that_the_group_still_holds():
+    app = ledger(blocking, Sequential())
+    with Sandbox(app) as aws:
+        send(aws, blocking, 3)
+        aws.publish(blocking, "not json", group="order:a")
+        send(aws, blocking, 1, 2)
+        skip(spec_of(app), "order:a")
+        with pytest.raises(MsgflowError):
+            skip(spec_of(app), "order:a")
+        assert send(aws, blocking) == [1, 2, 3]
+
+
+def test_held_messages_still_run_after_blocking_is_turned_off():
+    store, done = MemoryStore(), []
+    before, after = blocked({("a", 1)}, store)[0], App("app", store=store)
+
+    @after.handler(fifo)
+    def handle(event: Paid):
+        done.append(event.n)
+
+    with Sandbox(before, store=store) as aws:
+        publish(aws, ("a", 1), ("a", 2), ("a", 3))
+    with Sandbox(after, store=store) as aws:
+        skip(spec_of(after), "order:a")
+        aws.drain()
+    assert done == [2, 3]
+
+
+@pytest.mark.parametrize("versions", [(1, 2, 3), (1, 3, 2)])
+def test_a_version_that_repeats_an_idempotency_key_leaves_no_gap(versions):
+    app, done = App("app", store=MemoryStore()), []
+
+    @app.handler(fifo, versions=Sequential(), idempotency_key=lambda event: str(event.version // 3))
+    def handle(event: Delta):
+        done.append(event.version)
+
+    with Sandbox(app) as aws:
+        send(aws, fifo, *versions)
+        assert aws.dead_letters(fifo) == []
+    assert done == [1, 3]

@@ -137,3 +137,22 @@ def test_a_batch_from_another_queue_fails_whole(aws):
     deploy(app)
     with pytest.raises(ConfigError, match="event source mapping"):
         app.lambda_handler({"Records": [{"eventSourceARN": "arn:aws:sqs:us-east-1:1:other"}]}, None)
+
+
+def test_a_message_does_not_fail_for_the_time_that_its_batch_mates_used(aws):
+    app, never = App("app", retry=Retry(1)), asyncio.Event()
+
+    @app.handler(fifo, timeout=1)
+    async def first(event: Paid):
+        await never.wait()
+
+    @app.handler(fifo)
+    async def second(event: Delta):
+        await never.wait()
+
+    deploy(app)
+    app.lambda_handler({}, None)
+    with Publisher() as publisher:
+        publisher.publish_many(fifo, [Paid(order="a"), Delta(order="a", version=1)])
+    assert len(invoke(aws, app, fifo, seconds=5)) == 1
+    assert [m["MessageAttributes"]["type"]["StringValue"] for m in aws.peek("inbox-dlq.fifo")] == ["Paid"]

@@ -1,12 +1,15 @@
 import asyncio
 import random
+import threading
 from collections import defaultdict
 
 import pytest
 
 from msgflow import App, AsyncPublisher, Context, Publisher, Queue, Retry
+from msgflow.app import spec_of
 from msgflow.testing import Sandbox
 from msgflow.worker.demand import Demand
+from msgflow.worker.worker import Worker
 from tests.support.orders import Paid, Ping, deploy, serving
 
 
@@ -127,3 +130,52 @@ def test_a_worker_with_slow_handlers_takes_no_more_than_it_can_start():
     assert not Demand(10, fifo=False).wants_poll(0, 10, 10, 0, slot_seconds=60)
     assert Demand(10, fifo=False).wants_poll(0, 10, 10, 0, slot_seconds=0.01)
     assert not Demand(10, fifo=False).wants_poll(0, 1, 1, 10**8, slot_seconds=0.01)
+
+
+async def test_many_slow_keys_leave_the_idle_slots_to_others(referee):
+    queue, app, fast = Queue("inbox", concurrency=100), App("app"), asyncio.Event()
+
+    @app.handler(queue)
+    async def handle(event: Paid):
+        fast.set() if event.order == "fast" else await fast.wait()
+
+    deploy(app)
+    with Publisher() as publisher:
+        publisher.publish_many(queue, [Paid(order=str(n // 6)) for n in range(300)] + [Paid(order="fast")])
+    async with serving(app):
+        await asyncio.wait_for(fast.wait(), 30)
+
+
+async def test_a_worker_whose_slots_all_hang_says_so_and_hands_back_the_rest(aws, monkeypatch):
+    monkeypatch.setattr("msgflow.worker.consumer._STUCK", 0)
+    queue, app, release = Queue("inbox", concurrency=1, visibility=600), App("app"), threading.Event()
+
+    @app.handler(queue, timeout=0.05, retry=Retry(1))
+    def hang(event: Ping):
+        release.wait(60)
+
+    deploy(app)
+    with Publisher() as publisher:
+        publisher.publish_many(queue, [Ping(), Ping()])
+    async with serving(app) as worker:
+        await asyncio.to_thread(aws.wait_until, lambda: aws.peek("inbox-dlq") and aws.next_visible("inbox") == 0, 30)
+        assert "every slot" in worker.problems()[0]
+        release.set()
+
+
+def test_a_loop_that_shuts_down_under_a_handler_spends_no_attempt(aws):
+    queue, app, started = Queue("inbox"), App("app", retry=Retry(1)), asyncio.Event()
+
+    @app.handler(queue)
+    async def hang(event: Ping):
+        started.set()
+        await asyncio.Event().wait()
+
+    deploy(app)
+    with Publisher() as publisher:
+        publisher.publish(queue, Ping())
+    with asyncio.Runner() as runner:
+        task = runner.get_loop().create_task(Worker([spec_of(app)], grace=2).serve())
+        runner.run(started.wait())
+    assert task.cancelled()
+    assert (aws.next_visible("inbox"), aws.peek("inbox-dlq")) == (0, [])

@@ -2,11 +2,14 @@ import asyncio
 import json
 import sys
 import threading
+from dataclasses import dataclass
 
 import pytest
 
 from msgflow import App, Context, Defer, Queue, Reject, Retry
+from msgflow.core.errors import Outage
 from msgflow.core.retry import wait_after
+from msgflow.stores.memory import MemoryStore
 from msgflow.testing import Sandbox
 from tests.support.orders import Paid, Ping, text_attributes, url_of
 
@@ -276,3 +279,55 @@ def test_a_worker_leaves_no_threads_behind():
     for thread in set(threading.enumerate()) - before:
         thread.join(10)
         assert not thread.is_alive(), (thread, sys._current_frames()[thread.ident])
+
+
+class Problems(Exception):
+    def __len__(self):
+        return 0
+
+
+@dataclass(frozen=True)
+class Frozen(Exception):
+    code: int
+
+
+@pytest.mark.parametrize("error", [Problems(), Frozen(7)], ids=["falsy", "frozen"])
+def test_an_unusual_exception_is_a_failure_under_its_own_name(error):
+    app, _ = failing(standard, [error], retry=Retry(give_up_on=type(error)))
+    with Sandbox(app) as aws:
+        aws.publish(standard, Paid(order="a"))
+        aws.drain()
+        assert [dead.reason for dead in aws.dead_letters(standard)] == ["gave_up"]
+
+
+def test_a_deferral_by_copy_keeps_its_delay_whatever_the_backstop():
+    app, runs = failing(standard, [Defer("not yet", delay=100)], defer_for=450)
+    with Sandbox(app) as aws:
+        limit_receives(aws, "inbox", 3)
+        aws.publish(standard, Paid(order="a"))
+        aws.drain()
+    assert len(runs) == 6
+
+
+def test_a_write_outage_that_reads_cannot_see_leaves_the_backstop_alone():
+    outages = [Outage("read-only")] * 4
+
+    class ReadOnly(MemoryStore):
+        def commit(self, writes, items=()):
+            if outages:
+                raise outages.pop()
+            super().commit(writes, items)
+
+    store, attempts = ReadOnly(), []
+    app = App("app", store=store, retry=Retry(1))
+
+    @app.handler(fifo)
+    def handle(event: Paid, ctx: Context):
+        attempts.append(ctx.attempt)
+
+    with Sandbox(app, store=store) as aws:
+        limit_receives(aws, "inbox.fifo", 2)
+        aws.publish(fifo, Paid(order="a"))
+        aws.drain()
+        assert aws.dead_letters(fifo) == []
+    assert attempts == [1]

@@ -47,6 +47,10 @@ class Activity:
         self.alone = alone
         return nullcontext()
 
+    @property
+    def late(self) -> bool:
+        return False
+
     def time_left(self) -> float:
         return float("inf")
 
