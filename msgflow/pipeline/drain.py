@@ -7,11 +7,12 @@ from msgflow.aws import copies
 from msgflow.core.errors import Conflict
 from msgflow.pipeline import order, verdicts
 from msgflow.pipeline.causes import Cause
+from msgflow.pipeline.place import removal
 from msgflow.pipeline.ports import Turn
 from msgflow.pipeline.records import NEVER, Held, Line
 from msgflow.pipeline.report import report
 from msgflow.pipeline.routing import Job
-from msgflow.pipeline.step import RunFactory, Step, removal
+from msgflow.pipeline.step import RunFactory, Step
 from msgflow.pipeline.verdicts import Busy
 from msgflow.pipeline.work import Records, Row, Work
 
@@ -27,7 +28,7 @@ class Drain:
         self._revive = revive
 
     async def after(self, step: Step, turn: Turn) -> None:
-        for line in (step.entity, step.group):
+        for line in (step.place.entity, step.place.group):
             if line and line.value.held:
                 await self.line(line, turn)
 
@@ -69,8 +70,8 @@ class Drain:
         if isinstance(verdict, Busy):
             return not verdict.seconds
         report(job, verdict, step.attempt)
-        if step.entity and step.entity is not row and step.entity.value.due is not None:
-            await self.line(step.entity, turn)
+        if step.place.entity and step.place.entity is not row and step.place.entity.value.due is not None:
+            await self.line(step.place.entity, turn)
         return True
 
     async def _report_gap(self, row: Row[Line], front: Held, work: Work) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from msgflow.pipeline import order
+from msgflow.pipeline.place import Place
 from msgflow.pipeline.step import Step
 from msgflow.pipeline.work import Work
 from msgflow.stores.memory import MemoryStore
@@ -52,7 +53,7 @@ def _unscheduled(line, now, moved=order.moved):
             MemoryStore, "commit", _unconditional, "lost|repeated|outbox|stalled|leftovers", id="conditional writes"
         ),
         pytest.param(order, "admit", lambda job, entity: "run", "reordered", id="version checks"),
-        pytest.param(Step, "_waits_in_group", lambda step: False, "reordered", id="blocking"),
+        pytest.param(Place, "waits_in_group", lambda place: False, "reordered", id="blocking"),
         pytest.param(Step, "_flush", _nothing, "outbox", id="the outbox first"),
         pytest.param(Work, "_landed", _yes, "lost|outbox|stalled", id="re-reading after a lost reply"),
         pytest.param(order, "moved", _unscheduled, "stalled", id="sweeping after progress"),
