@@ -9,7 +9,6 @@ from msgflow.cli import values
 from msgflow.cli.common import (
     apps_argument,
     connect,
-    environment,
     example,
     load_apps,
     note,
@@ -18,7 +17,6 @@ from msgflow.cli.common import (
     shared_options,
 )
 from msgflow.cli.logs import log_as_json
-from msgflow.core.errors import ConfigError
 from msgflow.core.resources import local_names
 
 
@@ -70,23 +68,13 @@ def dev(apps: tuple[str, ...], as_json: bool) -> None:
     from msgflow.cli.hints import publish_command
     from msgflow.deploy.apply import apply
     from msgflow.ops.queues import Account
+    from msgflow.testing.local import LocalAws
     from msgflow.worker.process import run_process
     from msgflow.worker.worker import Worker
 
-    try:
-        from msgflow.testing.local import LocalAws
-    except ImportError as error:
-        raise ConfigError(
-            f"`msgflow dev` needs the `testing` extra ({error}). From msgflow's source folder: pip install '.[testing]'"
-        ) from None
-
-    # moto reads the AWS profile as it starts, and fails if that is missing.
-    with (
-        environment({"AWS_PROFILE": None, "AWS_DEFAULT_PROFILE": None}),
-        LocalAws() as local,
-        local.activate(),
-        local_names(),
-    ):
+    logging.getLogger("msgflow").setLevel(logging.DEBUG)  # Here each handled message is worth a line.
+    # The apps are imported only now, so that the clients which they create at import reach local AWS too.
+    with LocalAws() as local, local.activate(), local_names():
         specs = load_apps(apps)
         if as_json:
             log_as_json()

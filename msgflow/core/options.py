@@ -6,6 +6,8 @@ import re
 from msgflow.core.errors import ConfigError
 from msgflow.core.time import Duration, to_seconds
 
+BUCKET_NAME = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
+
 
 def duration(name: str, value: Duration, *, positive: bool = False, most: float = math.inf) -> float:
     try:
@@ -27,7 +29,7 @@ def whole(name: str, value: int, *, least: int, most: float = math.inf) -> int:
 
 
 def bucket(name: str | None) -> str | None:
-    if name is not None and not (isinstance(name, str) and re.fullmatch(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]", name)):
+    if name is not None and not (isinstance(name, str) and BUCKET_NAME.fullmatch(name)):
         raise ConfigError(f"{name!r} cannot name a bucket. Use 3 to 63 lower-case letters, digits and -.")
     return name
 

@@ -9,6 +9,7 @@ from msgflow.aws.limits import QUEUE_BYTES
 from msgflow.aws.wire import TYPE
 from msgflow.core.checks import check_together
 from msgflow.core.errors import ConfigError
+from msgflow.core.options import BUCKET_NAME
 from msgflow.core.resources import Queue, Topic, prefixed, reference_of, short_name
 from msgflow.core.spec import AppSpec
 from msgflow.stores.dynamo import DynamoStore
@@ -23,7 +24,6 @@ TABLE_KEYS = {"pk": "HASH", "sk": "RANGE"}
 TTL_ATTRIBUTE = "expires"
 MAX_QUEUE_NAME = 80
 _MAX_FILTER_COMBINATIONS = 150
-_BUCKET = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
 
 
 @dataclass(frozen=True, order=True)
@@ -160,7 +160,7 @@ def check_prefix(plan: Plan) -> None:
     if not re.fullmatch(r"[A-Za-z0-9_-]*", prefix := prefixed("")):
         raise ConfigError(f"MSGFLOW_PREFIX is {prefix!r}, which cannot start a name. Use letters, digits, - and _.")
     for bucket in plan.buckets:
-        if not _BUCKET.fullmatch(bucket.live):
+        if not BUCKET_NAME.fullmatch(bucket.live):
             raise ConfigError(
                 f"With MSGFLOW_PREFIX, {bucket.live!r} cannot name a bucket. "
                 "Use up to 63 lower-case letters, digits and - in all."
@@ -169,10 +169,6 @@ def check_prefix(plan: Plan) -> None:
 
 def _app(spec: AppSpec) -> AppPlan:
     table = spec.store.table if isinstance(spec.store, DynamoStore) else None
-    if spec.payload_bucket is not None and not _BUCKET.fullmatch(spec.payload_bucket):
-        raise ConfigError(
-            f"{spec.payload_bucket!r} cannot name a bucket. Use 3 to 63 lower-case letters, digits and -."
-        )
     return AppPlan(
         spec.name,
         tuple(_queue(spec, queue) for queue in sorted(spec.queues, key=_ref)),

@@ -69,9 +69,9 @@ def monitor(host: str, port: int, problems: Callable[[], list[str]], page: Calla
 
     try:
         server = Server((host, port), Pages)
-    except OSError as error:
+    except (OSError, TypeError) as error:  # TypeError: a host name that cannot be encoded.
         raise ConfigError(
-            f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port or --host."
+            f"Cannot listen on {host}:{port}: {getattr(error, 'strerror', error)}. Choose another --port or --host."
         ) from None
     with server:
         threading.Thread(target=server.serve_forever, args=(0.1,), name="msgflow-monitor", daemon=True).start()
