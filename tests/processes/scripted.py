@@ -11,6 +11,8 @@ import time
 from pathlib import Path
 from typing import Annotated
 
+from pydantic_core import from_json
+
 from msgflow import App, Context, Key, Message, Queue, Retry, SqlStore
 
 
@@ -66,7 +68,9 @@ def build(folder, queue, retry, store, style):
 
 
 def census():
-    sys._clear_type_cache()  # It keeps up to 4,096 names alive.
+    # Two bounded caches would pass for leaks while they fill: pydantic's strings, and Python's attribute names.
+    from_json(json.dumps([f"s{number}" for number in range(100_000)]))
+    sys._clear_type_cache()
     gc.collect()
     tasks = sum(type(thing) is asyncio.Task for thing in gc.get_objects())
     return {"blocks": sys.getallocatedblocks(), "tasks": tasks, "threads": threading.active_count()}

@@ -47,17 +47,18 @@ def test_healthz_shows_a_stall_and_polling_resumes(deploy, referee, mode):
     ("queue", "attempts", "mode"), [("jobs", 2, "denied"), ("jobs", 1, "entry"), ("jobs.fifo", 1, "denied")]
 )
 def test_the_original_stays_while_its_retry_or_dlq_copy_cannot_be_sent(deploy, referee, queue, attempts, mode):
-    stage = deploy(queue, retry={"attempts": attempts, "delay": 1})
+    stage = deploy(queue, retry={"attempts": attempts, "delay": 600})
     stage.send("a", fails=1)
     [original] = referee.peek(queue)
     referee.faults({"mode": mode, "action": "Send"})
     worker = stage.start()
     worker.logged("is paused|was not confirmed")
-    eventually(lambda: int(referee.peek(queue)[0]["Attributes"]["ApproximateReceiveCount"]) > 1)
+    stage.more_requests("ReceiveMessage", 2)
     assert [message["MessageId"] for message in referee.peek(queue)] == [original["MessageId"]]
     assert stage.left(stage.dlq) == []
 
     referee.faults()
+    referee.skip(600 if attempts == 2 else 0)
     stage.drained()
     assert (stage.ended(), stage.left(stage.dlq)) == ((["a"], []) if attempts == 2 else ([], ["a"]))
 

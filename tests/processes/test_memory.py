@@ -1,8 +1,6 @@
-import os
-
 from tests.support.waiting import eventually
 
-MESSAGES = int(os.environ.get("MSGFLOW_SOAK_MESSAGES", 4000))
+MESSAGES = 4000
 
 
 def test_memory_and_task_counts_level_off(deploy):
@@ -20,7 +18,6 @@ def test_memory_and_task_counts_level_off(deploy):
 
     warm, after = census_after(0, 1000), census_after(1000, MESSAGES)
 
-    print(warm, after)
     assert after["tasks"] <= warm["tasks"] + 5
     assert after["threads"] <= warm["threads"]
     # Keeping even one object for each message would add that many blocks.
