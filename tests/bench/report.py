@@ -64,7 +64,8 @@ def _table(rounds):
         + [format(row[key], COLUMNS[key][1]) if key in row else "" for key in keys]
         for name, row in rows.items()
     ]
-    return _markdown(["", *(COLUMNS[key][0] for key in keys)], cells, "---:")
+    corner = f"Median of {len(rounds)} rounds" if len(rounds) > 1 else "One round"
+    return _markdown([corner, *(COLUMNS[key][0] for key in keys)], cells, "---:")
 
 
 def _target(results, text, part, key, peer, side, bound):
