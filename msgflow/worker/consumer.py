@@ -222,4 +222,5 @@ class Consumer:
                         f"{slots.free} of {slots.size} slots are idle. A key runs one at a time; use a finer one.",
                     )
                 if crowded and not self.route.queue.fifo:
-                    self.lanes.shed(lane, LANE_KEEPS, LANE_KEEPS * pace)
+                    keep = max(LANE_KEEPS, int(_SLOW_LANE / pace))  # Enough to stay busy until the rest return.
+                    self.lanes.shed(lane, keep, keep * pace)
