@@ -65,8 +65,15 @@ def test_messages_of_format_1_open_from_a_queue_and_from_a_dlq():
         aws.redrive(plain)
         aws.drain()
     assert asdict(replace(dead, body="")) == {
-        "id": "dead", "type": "Paid", "key": "order:c", "reason": "exhausted", "error": "KeyError: 'sku'",
-        "attempts": 12, "body": "", "attributes": {}, "traceback": "Traceback",
+        "id": "dead",
+        "type": "Paid",
+        "key": "order:c",
+        "reason": "exhausted",
+        "error": "KeyError: 'sku'",
+        "attempts": 12,
+        "body": "",
+        "attributes": {},
+        "traceback": "Traceback",
     }
     assert sorted(runs) == [("dead", 1, {}), ("new", 1, {"tenant": "t"}), ("retried", 4, {})]
 
