@@ -1,6 +1,6 @@
-"""Messages as a test wants to see them."""
+"""Messages and State as a test wants to see them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,8 +10,12 @@ from pydantic_core import from_json
 from msgflow.aws import wire
 from msgflow.aws.compose import CLASSES
 from msgflow.aws.wire import Failure, Letter
+from msgflow.core.errors import ConfigError
 from msgflow.core.message import Message
 from msgflow.core.resources import Destination
+from msgflow.core.spec import AppSpec
+from msgflow.core.state import Model
+from msgflow.pipeline.state import load_state
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,15 @@ class DeadLetter:
     def __repr__(self) -> str:
         head = f"<DeadLetter {self.type} {self.id} for {self.key}, {self.reason} after {self.attempts} attempts"
         return f"{head}:\n{self.traceback}>" if self.traceback else f"{head}: {self.error}>"
+
+
+def state_in(apps: Sequence[AppSpec], model: type[Model], key: str) -> Model | None:
+    """The entity's State, in the app whose handlers keep this model."""
+    stored = [app for app in apps if app.store]
+    owners = [app for app in stored if any(h.signature.state is model for h in app.handlers)] or stored
+    if len(owners) != 1:
+        raise ConfigError(f"{len(owners)} apps here could have a {model.__name__}. Ask one with app.load(...).")
+    return load_state(owners[0], model, key)
 
 
 def messages_in(to: Destination, letters: Iterable[Letter]) -> list[Any]:

@@ -30,10 +30,9 @@ from msgflow.core.store import Store
 from msgflow.core.text import plain
 from msgflow.core.time import Duration
 from msgflow.deploy.apply import apply
-from msgflow.pipeline.state import load_state
 from msgflow.testing.draining import Draining
 from msgflow.testing.local import LocalAws
-from msgflow.testing.results import DeadLetter, messages_in
+from msgflow.testing.results import DeadLetter, messages_in, state_in
 from msgflow.testing.standins import stand_in
 from msgflow.worker.bridge import EngineThread
 from msgflow.worker.engine import lifespan_of
@@ -135,11 +134,7 @@ class Sandbox:
     def load(self, model: type[Model], entity: str, key: str | int | UUID) -> Model | None:
         """The entity's State, in the app whose handlers keep this model."""
         self._check_open()
-        stored = [spec for spec in self._specs if spec.store]
-        owners = [spec for spec in stored if any(h.signature.state is model for h in spec.handlers)] or stored
-        if len(owners) != 1:
-            raise ConfigError(f"{len(owners)} apps here could have a {model.__name__}. Ask one with app.load(...).")
-        return load_state(owners[0], model, entity_key(entity, key))
+        return state_in(self._specs, model, entity_key(entity, key))
 
     def client(self, service: str) -> Any:
         """A boto3 client on the sandbox."""

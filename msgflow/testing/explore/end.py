@@ -11,9 +11,8 @@ from msgflow.core.message import entity_key
 from msgflow.core.resources import Queue, Topic
 from msgflow.core.spec import AppSpec
 from msgflow.core.state import Model
-from msgflow.pipeline.state import load_state
 from msgflow.testing.explore.broker import Broker
-from msgflow.testing.results import DeadLetter, messages_in
+from msgflow.testing.results import DeadLetter, messages_in, state_in
 
 
 class EndState:
@@ -39,8 +38,4 @@ class EndState:
 
     def load(self, model: type[Model], entity: str, key: str | int | UUID) -> Model | None:
         """The entity's State, in the app whose handlers keep this model."""
-        stored = [app for app in self._apps if app.store]
-        owners = [app for app in stored if any(h.signature.state is model for h in app.handlers)] or stored
-        if len(owners) != 1:
-            raise ConfigError(f"{len(owners)} apps here could have a {model.__name__}. Ask one with app.load(...).")
-        return load_state(owners[0], model, entity_key(entity, key))
+        return state_in(self._apps, model, entity_key(entity, key))
