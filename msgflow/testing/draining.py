@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from msgflow.aws import wire
 from msgflow.aws.wire import Delivery
 from msgflow.core.spec import AppSpec
+from msgflow.core.time import SystemClock
 from msgflow.pipeline.records import NEVER
 from msgflow.testing.local import LocalAws
 from msgflow.worker.worker import Worker
@@ -16,21 +17,19 @@ _BEAT = 0.002
 _FLOW_PER_MESSAGE = 10
 
 
-class LocalClock:
+class LocalClock(SystemClock):
     def __init__(self, aws: LocalAws) -> None:
         self._aws = aws
 
     def now(self) -> float:
         return self._aws.now()
 
-    async def sleep(self, seconds: float) -> None:
-        await asyncio.sleep(seconds)
-
 
 class Draining:
     def __init__(self, aws: LocalAws, apps: Sequence[AppSpec], limit: int, timeout: float) -> None:
         self._aws, self._limit, self._timeout = aws, limit, timeout
         self._worker = Worker(apps, grace=0.5, clock=LocalClock(aws), long_polls=False)
+        self._finished, self._deadline = -1, 0.0
 
     async def run(self, queued: int) -> None:
         worker = self._worker
@@ -46,34 +45,41 @@ class Draining:
 
     async def _until_idle(self, most: int) -> None:
         """On the engine's loop, so that nothing starts between finding the worker idle and skipping time."""
-        consumers, progress, deadline = self._worker.consumers, -1, 0.0
         while True:
-            outcomes = sum((consumer.route.outcomes for consumer in consumers), Counter[str]())
-            if outcomes["handled"] > most:
-                raise AssertionError(
-                    f"drain() gave up after {most} handler runs: the flow looks endless. {self._busy()} "
-                    "Look for handlers that publish in a circle, or pass drain(limit=...)."
-                )
-            if progress != (progress := outcomes.total() - outcomes["outage"] - outcomes["postponed"]):
-                deadline = time.monotonic() + self._timeout
-            if time.monotonic() > deadline:
-                raise AssertionError(f"drain() gave up: nothing finished for {self._timeout:g} s. {self._busy()}")
-            if problems := self._worker.problems():
-                raise AssertionError(f"drain() gave up: the worker is stalled. {' '.join(problems)}")
-            waits = self._waits()
-            if all(consumer.idle for consumer in consumers) and 0 not in waits:
+            self._give_up_if_stuck(most)
+            if self._idle() and 0 not in self._waits():
                 dues = [await sweeper.sweep() for sweeper in self._worker.sweepers]
-                if all(consumer.idle for consumer in consumers):
-                    waits = self._waits() + [due - self._aws.now() for due in dues if due and due < NEVER]
-                    if all(wait is None for wait in waits):
+                if self._idle():
+                    waits = [wait for wait in self._waits() if wait is not None]
+                    waits += [due - self._aws.now() for due in dues if due and due < NEVER]
+                    if not waits:
                         return
-                    self._aws.skip(max(0, min(wait for wait in waits if wait is not None)))
-            for consumer, wait in zip(consumers, self._waits(), strict=True):
+                    self._aws.skip(max(0, min(waits)))
+            for consumer, wait in zip(self._worker.consumers, self._waits(), strict=True):
                 if wait == 0:
                     consumer.wake()
             await asyncio.sleep(_BEAT)
 
+    def _give_up_if_stuck(self, most: int) -> None:
+        outcomes = sum((consumer.route.outcomes for consumer in self._worker.consumers), Counter[str]())
+        if outcomes["handled"] > most:
+            raise AssertionError(
+                f"drain() gave up after {most} handler runs: the flow looks endless. {self._busy()} "
+                "Look for handlers that publish in a circle, or pass drain(limit=...)."
+            )
+        finished = outcomes.total() - outcomes["outage"] - outcomes["postponed"]
+        if finished != self._finished:
+            self._finished, self._deadline = finished, time.monotonic() + self._timeout
+        if time.monotonic() > self._deadline:
+            raise AssertionError(f"drain() gave up: nothing finished for {self._timeout:g} s. {self._busy()}")
+        if problems := self._worker.problems():
+            raise AssertionError(f"drain() gave up: the worker is stalled. {' '.join(problems)}")
+
+    def _idle(self) -> bool:
+        return all(consumer.idle for consumer in self._worker.consumers)
+
     def _waits(self) -> list[float | None]:
+        """For each consumer, the seconds until its queue has a message for it, or None if that is empty."""
         return [self._aws.next_visible(consumer.route.facts.queue.name) for consumer in self._worker.consumers]
 
     def _busy(self) -> str:

@@ -1,4 +1,4 @@
-"""Messages and State as a test wants to see them."""
+"""What Sandbox and explore share: messages and State as a test wants to see them."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -15,6 +15,7 @@ from msgflow.core.message import Message
 from msgflow.core.resources import Destination
 from msgflow.core.spec import AppSpec
 from msgflow.core.state import Model
+from msgflow.ops import letters
 from msgflow.pipeline.state import load_state
 
 
@@ -35,11 +36,11 @@ class DeadLetter:
     @classmethod
     def of(cls, letter: Letter) -> "DeadLetter":
         cause = letter.stamp.failure or Failure("")
-        type, key = cause.type or letter.text(wire.TYPE), letter.stamp.key or letter.delivery.group
+        listed = letters.DeadLetter(letter, cause, source=None)  # So that a test sees what `msgflow dlq list` shows.
         return cls(
-            letter.stamp.id,
-            type,
-            key,
+            listed.id,
+            listed.type,
+            listed.key,
             cause.reason,
             cause.error,
             cause.attempts,
@@ -53,6 +54,11 @@ class DeadLetter:
         return f"{head}:\n{self.traceback}>" if self.traceback else f"{head}: {self.error}>"
 
 
+def bucket_of(apps: Sequence[AppSpec]) -> str | None:
+    """Where the large bodies go that the test itself publishes."""
+    return next((app.payload_bucket for app in apps if app.payload_bucket), None)
+
+
 def state_in(apps: Sequence[AppSpec], model: type[Model], key: str) -> Model | None:
     """The entity's State, in the app whose handlers keep this model."""
     stored = [app for app in apps if app.store]
@@ -62,10 +68,10 @@ def state_in(apps: Sequence[AppSpec], model: type[Model], key: str) -> Model | N
     return load_state(owners[0], model, key)
 
 
-def messages_in(to: Destination, letters: Iterable[Letter]) -> list[Any]:
+def messages_in(to: Destination, sent: Iterable[Letter]) -> list[Any]:
     """Each message once, as the class that it was published as; or else as its JSON, or its text."""
     found: dict[tuple[str, str], Any] = {}
-    for letter in letters:
+    for letter in sent:
         name = letter.text(wire.TYPE) or ""
         identity = name, letter.stamp.id
         if identity not in found and not letter.stamp.tombstone:

@@ -5,7 +5,7 @@ import json
 import tempfile
 import uuid
 from collections.abc import Coroutine, Mapping
-from contextlib import AsyncExitStack, ExitStack, nullcontext
+from contextlib import AsyncExitStack, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,23 +17,28 @@ from msgflow.aws import copies, wire
 from msgflow.aws.clients import BlockingAws, run_blocking
 from msgflow.aws.compose import attribute_value, destination
 from msgflow.aws.gateway import Gateway
+from msgflow.aws.payloads import pointer_in
 from msgflow.aws.publishers import Publishing
 from msgflow.aws.wire import Delivery, Letter, Packet
+from msgflow.core import options
 from msgflow.core.checks import check_together
 from msgflow.core.context import AttributeValues
-from msgflow.core.errors import ConfigError, MsgflowError
+from msgflow.core.errors import ConfigError, MsgflowError, Reject
 from msgflow.core.message import Message, entity_key
-from msgflow.core.resources import Destination, Queue, Topic, local_names
+from msgflow.core.resources import Destination, Queue, Topic, local_names, short_name
 from msgflow.core.spec import AppSpec, Lifespan
 from msgflow.core.state import Model
 from msgflow.core.store import Store
 from msgflow.core.text import plain
 from msgflow.core.time import Duration
 from msgflow.deploy.apply import apply
+from msgflow.stores.dynamo import DynamoStore
+from msgflow.stores.memory import MemoryStore
+from msgflow.stores.sql import SqlStore
 from msgflow.testing.draining import Draining
 from msgflow.testing.local import LocalAws
-from msgflow.testing.results import DeadLetter, messages_in, state_in
-from msgflow.testing.standins import stand_in
+from msgflow.testing.results import DeadLetter, bucket_of, messages_in, state_in
+from msgflow.testing.startup import without_certificates
 from msgflow.worker.bridge import EngineThread
 from msgflow.worker.engine import lifespan_of
 
@@ -56,6 +61,7 @@ class Sandbox:
         with ExitStack() as stack:
             self._aws = stack.enter_context(LocalAws(journal=True))
             stack.enter_context(self._aws.activate())
+            stack.enter_context(without_certificates(self._aws.url))
             stack.enter_context(local_names())
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             self._specs = [self._adapt(spec_of(app), folder) for app in self._apps]
@@ -66,8 +72,7 @@ class Sandbox:
             stack.callback(clients.close)
             apply(self._specs, clients, everything=True)
             self._gateway = Gateway(clients)
-            bucket = next((spec.payload_bucket for spec in self._specs if spec.payload_bucket), None)
-            self._publishing = Publishing(clients, bucket)
+            self._publishing = Publishing(clients, bucket_of(self._specs))
             self._thread = EngineThread()
             stack.callback(self._thread.close)
             self._running = self._enter_lifespans(stack)
@@ -101,24 +106,27 @@ class Sandbox:
             return run_blocking(self._publishing.publish(target, [message], ids, delay, attributes))[0]
         if id is not None or delay is not None:
             raise ConfigError("A raw body takes no id or delay. Publish a Message instead.")
-        body = message if isinstance(message, str) else json.dumps(message)
+        try:
+            body = message if isinstance(message, str) else json.dumps(message)
+        except TypeError as error:
+            raise ConfigError(f"{error}. Publish a Message, text, or a dict of JSON values.") from None
         carried = {name: attribute_value(name, value) for name, value in (attributes or {}).items()}
         fifo = (plain(group or "sandbox"), uuid.uuid4().hex) if to.fifo else (group, None)
         self._send([Packet(to, body, carried, *fifo)])
         return None
 
-    def drain(self, *, limit: int = 500, timeout: float = 30) -> None:
+    def drain(self, *, limit: int = 500, timeout: Duration = 30) -> None:
         """Run the handlers until nothing is left to do. Delays and backoff take no real time.
 
         Gives up after `limit` runs beyond ten for each queued message, or if nothing finishes for `timeout` seconds.
         """
         queued = sum(len(self._aws.peek(self._find(queue).name)) for spec in self._specs for queue in spec.queues)
-        self._wait(Draining(self._aws, self._running, limit, timeout).run(queued))
+        self._wait(Draining(self._aws, self._running, limit, options.duration("timeout", timeout)).run(queued))
 
     def published(self, target: Queue | Topic) -> list[Any]:
         """Every message that the topic or queue has been sent, once and in order."""
         to = self._find(target)
-        return messages_in(to, _letters(self._aws.accepted(to.kind, to.name)))
+        return messages_in(to, map(self._with_payload, _letters(self._aws.accepted(to.kind, to.name))))
 
     def dead_letters(self, queue: Queue) -> list[DeadLetter]:
         return [DeadLetter.of(letter) for letter in _letters(self._aws.peek(self._dlq(queue).name))]
@@ -142,7 +150,7 @@ class Sandbox:
         return self._aws.client(service)
 
     def _adapt(self, spec: AppSpec, folder: Path) -> AppSpec:
-        store = (self._store or stand_in(spec, folder)) if spec.store else None
+        store = spec.store and (self._store or _stand_in(spec.store, spec, folder))
         for handler in spec.handlers:
             if store and handler.signature.session:
                 store.check(handler.signature.session)
@@ -187,9 +195,25 @@ class Sandbox:
     def _dlq(self, queue: Queue) -> Destination:
         return run_blocking(self._gateway.directory.facts(self._find(queue))).dlq
 
+    def _with_payload(self, letter: Letter) -> Letter:
+        """With the body that it points to in S3, if that is there."""
+        if pointer := pointer_in(letter.body):
+            with suppress(Reject, MsgflowError, UnicodeDecodeError):
+                return replace(letter, body=run_blocking(self._gateway.fetch(pointer)).decode())
+        return letter
+
     def _send(self, packets: list[Packet]) -> None:
         if packets and (unsent := run_blocking(self._gateway.send(packets))):
             raise MsgflowError(next(filter(None, unsent.values())))
+
+
+def _stand_in(store: Store, app: AppSpec, folder: Path) -> Store:
+    """A store of the same kind, so that `dynamo_write` and sessions work: a table on local AWS, or a SQLite file."""
+    if isinstance(store, DynamoStore):
+        return DynamoStore(short_name(store.table), remember=store.remember)
+    if any(handler.signature.session for handler in app.handlers):
+        return SqlStore(f"sqlite:///{folder / app.name}.db", remember=store.remember)
+    return MemoryStore(remember=store.remember)
 
 
 def _letters(messages: list[dict[str, Any]]) -> list[Letter]:

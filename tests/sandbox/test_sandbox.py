@@ -1,13 +1,18 @@
 import asyncio
 import os
+import ssl
 import subprocess
 import sys
+from datetime import timedelta
 
 import boto3
 import pytest
+from aiobotocore.httpsession import AIOHTTPSession
+from botocore.awsrequest import AWSRequest
 
-from msgflow import App, Context, MsgflowError, Queue, Retry, SqlStore, State, Topic
+from msgflow import App, ConfigError, Context, Message, MsgflowError, Queue, Retry, SqlStore, State, Topic
 from msgflow.testing import Sandbox
+from msgflow.testing.startup import without_certificates
 from tests.support.orders import History, Paid, Ping
 
 inbox = Queue("inbox")
@@ -93,7 +98,7 @@ def test_drain_gives_up_on_a_handler_that_hangs():
     with Sandbox(app) as aws:
         aws.publish(inbox, Paid(order="a"))
         with pytest.raises(AssertionError, match="nothing finished"):
-            aws.drain(timeout=0.2)
+            aws.drain(timeout=timedelta(seconds=0.2))
 
 
 def test_publishing_to_an_undeclared_topic_names_it():
@@ -109,6 +114,47 @@ def test_publishing_to_an_undeclared_topic_names_it():
             aws.drain()
     with pytest.raises(MsgflowError, match="not running"):
         aws.drain()
+
+
+def test_a_message_whose_body_went_to_s3_is_shown_as_it_was_published():
+    class Scan(Message):
+        text: str
+
+    scans = Topic("scans")
+    with Sandbox(App("app", publishes=[scans], payload_bucket="payloads")) as aws:
+        aws.publish(scans, large := Scan(text="x" * 300_000))
+        assert aws.client("s3").list_objects_v2(Bucket="payloads")["KeyCount"] == 1
+        assert aws.published(scans) == [large]
+
+
+@pytest.mark.parametrize("body", [b"bytes", History(), {"at": timedelta()}])
+def test_a_raw_body_that_is_not_json_is_refused_with_a_remedy(body):
+    with Sandbox(App("app", publishes=[Topic("out")])) as aws, pytest.raises(ConfigError, match="Publish a Message"):
+        aws.publish(Topic("out"), body)
+
+
+def test_the_worker_in_a_sandbox_loads_no_certificates(monkeypatch):
+    app, loads = App("app"), []
+    monkeypatch.setattr(ssl.SSLContext, "load_verify_locations", lambda *arguments: loads.append(arguments))
+
+    @app.handler(inbox)
+    def accept(event: Ping): ...
+
+    with Sandbox(app) as aws:
+        aws.publish(inbox, Ping())
+        aws.drain()
+    assert loads == []
+
+
+async def test_only_the_sandboxs_own_endpoint_is_spared_the_certificates(monkeypatch):
+    async def send(session, request):
+        return session._verify
+
+    monkeypatch.setattr(AIOHTTPSession, "send", send)
+    with without_certificates("http://127.0.0.1:80"):
+        urls = ["http://127.0.0.1:80/", "http://127.0.0.1:8000/", "https://127.0.0.1:80/"]
+        assert [await AIOHTTPSession().send(AWSRequest(url=url)) for url in urls] == [False, True, True]
+    assert AIOHTTPSession.send is send
 
 
 def test_a_profile_that_does_not_exist_is_ignored():

@@ -1,7 +1,5 @@
 """The handle that tests and `msgflow dev` hold."""
 
-from __future__ import annotations
-
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -25,8 +23,7 @@ class LocalAws:
 
     def __init__(self, *, journal: bool = False) -> None:
         self.calls: Counter[str] = Counter()
-        self._world = World()
-        self._world.journal = {} if journal else None
+        self._world = World(journal=journal)
         self._server: Server | None = None
         self._clients: dict[str, Any] = {}
 

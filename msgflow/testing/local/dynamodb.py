@@ -1,7 +1,5 @@
 """DynamoDB queries and transactions that cost what they touch, with AWS's size limit and request tokens."""
 
-from __future__ import annotations
-
 import copy
 import hashlib
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Pointing AWS SDKs at a local AWS, and at nothing else."""
 
-from __future__ import annotations
-
 import functools
 import os
 import threading

@@ -1,7 +1,5 @@
 """moto's queue with its messages kept in lanes: right for FIFO, and no operation walks the backlog."""
 
-from __future__ import annotations
-
 import hashlib
 import heapq
 import itertools

@@ -1,13 +1,12 @@
 """Sends each request to the corrected service, or else to moto's own app."""
 
-from __future__ import annotations
-
 import logging
 import re
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+from moto.core import utils
 from moto.core.request import Request
 from moto.core.responses import BaseResponse
 from moto.dynamodb.models import dynamodb_backends
@@ -22,6 +21,8 @@ from msgflow.testing.local.world import ACCOUNT, REGION, Json, World
 SIGNED_FOR = re.compile(r"/([\w-]+)/([\w-]+)/aws4_request")
 CORRECTED: dict[str, Any] = {"sqs": sqs.Api, "sns": sns.Api, "dynamodb": dynamodb.Api}
 MOTO = DomainDispatcherApplication(create_backend_app)
+# moto makes a loader for each service model, and each loader lists the folders of all services again.
+vars(utils)["create_loader"] = cache(vars(utils)["create_loader"])
 
 
 class ServedRequest(Request):
@@ -55,22 +56,21 @@ class Router:
     def _serve(self, environ: Json) -> Response:
         signed = SIGNED_FOR.search(environ.get("HTTP_AUTHORIZATION", ""))
         region, service = signed.groups() if signed else (REGION, "s3")
-        target = environ.get("HTTP_X_AMZ_TARGET", "")
-        if (match := sqs.MESSAGE_ACTIONS.fullmatch(target)) and signed:
-            self._calls[f"sqs:{match[1]}"] += 1
-            if reply := sqs.Api().shortcut(match[1], region, environ["wsgi.input"].getvalue()):
-                return Response(reply, content_type="application/x-amz-json-1.0")
-            self._calls[f"sqs:{match[1]}"] -= 1
-        if service in CORRECTED and not target.startswith("DynamoDBStreams"):
-            request, api = ServedRequest(environ), CORRECTED[service]()
-            action = api._get_action_from_request(request) or ""
-            api._get_action = lambda: action  # moto would work it out five more times.
-            self._calls[f"{service}:{action}"] += 1
-            status, headers, body = api._dispatch(request)
-            return Response(body, status, headers)
-        action = BaseResponse("cloudwatch" if service == "monitoring" else service)._get_action_from_request(
-            ServedRequest(environ.copy())
-        )
+        if service in CORRECTED and not environ.get("HTTP_X_AMZ_TARGET", "").startswith("DynamoDBStreams"):
+            return self._serve_corrected(environ, region, service)
+        moto = BaseResponse("cloudwatch" if service == "monitoring" else service)
+        action = moto._get_action_from_request(ServedRequest(environ.copy()))
         self._calls[f"{service}:{action or environ['REQUEST_METHOD']}"] += 1
         environ["wsgi.input"].seek(0)
         return Response.from_app(MOTO, environ, buffered=True)
+
+    def _serve_corrected(self, environ: Json, region: str, service: str) -> Response:
+        request, api = ServedRequest(environ), CORRECTED[service]()
+        on_messages = sqs.MESSAGE_ACTIONS.fullmatch(environ.get("HTTP_X_AMZ_TARGET", ""))
+        action = on_messages[1] if on_messages else api._get_action_from_request(request) or ""
+        self._calls[f"{service}:{action}"] += 1
+        if on_messages and (reply := sqs.Api().shortcut(action, region, environ["wsgi.input"].getvalue())):
+            return Response(reply, content_type="application/x-amz-json-1.0")
+        api._get_action = lambda: action  # moto would work it out five more times.
+        status, headers, body = api._dispatch(request)
+        return Response(body, status, headers)

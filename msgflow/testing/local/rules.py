@@ -1,7 +1,5 @@
 """What SQS and SNS refuse. Kept apart from msgflow's own limits, so that each checks the other."""
 
-from __future__ import annotations
-
 import re
 from collections import OrderedDict
 from collections.abc import Callable

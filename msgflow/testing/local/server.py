@@ -1,7 +1,5 @@
 """A WSGI server on loopback that keeps connections alive, which werkzeug's does not, and stops at once."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import socket

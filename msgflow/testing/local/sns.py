@@ -1,7 +1,5 @@
 """SNS's limits, deduplication, archive and delivery. Only SQS subscriptions receive anything."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import json

@@ -1,7 +1,5 @@
 """SQS's API on the corrected queue. Whatever is not about messages stays moto's."""
 
-from __future__ import annotations
-
 import base64
 import json
 import re

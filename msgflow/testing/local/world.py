@@ -1,7 +1,5 @@
 """One local AWS's private share of moto's global state, its clock and its lock."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -26,13 +24,13 @@ class World:
     So a world's state is in those globals only while one of its requests runs, under the lock that a reset takes too.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, journal: bool) -> None:
         self.changed = threading.Condition(backend_lock)
         self.changes = 0
         self.interruptions = 0
         self.skipped = 0.0
         self.closed = False
-        self.journal: dict[tuple[str, str], list[dict[str, Any]]] | None = None
+        self.journal: dict[tuple[str, str], list[Json]] | None = {} if journal else None
         self._accounts: dict[Any, Any] = {}
         self._buckets: dict[str, tuple[str, str]] = {}
         self._tracked: dict[Any, int] = {}
@@ -40,7 +38,7 @@ class World:
     def now(self) -> float:
         return time.time() + self.skipped
 
-    def note(self, kind: str, name: str, message: Callable[[], dict[str, Any]]) -> None:
+    def note(self, kind: str, name: str, message: Callable[[], Json]) -> None:
         if self.journal is not None:
             self.journal.setdefault((kind, name), []).append(message())
 
