@@ -30,7 +30,7 @@ from msgflow import (
     Topic,
     Version,
 )
-from msgflow.testing.explore import explore
+from msgflow.testing import explore
 
 pytestmark = pytest.mark.filterwarnings("ignore:explore used its budget")
 
@@ -380,8 +380,8 @@ def test_what_memory_cannot_commit_is_refused_with_a_remedy(tmp_path):
     def put(step: Step, ctx: Context):
         ctx.dynamo_write({"Put": {}})
 
-    for app in (sql, dynamo):
-        with pytest.raises(ConfigError, match="Sandbox"):
+    for app, cause in [(sql, r"the session of handler \S*insert"), (dynamo, r"ctx\.dynamo_write")]:
+        with pytest.raises(ConfigError, match=rf"cannot commit {cause}\. Test this app in a Sandbox"):
             explore(app, steps(inbox, 1), lambda aws: None)
     assert not list(tmp_path.iterdir())
 

@@ -44,14 +44,18 @@ class Broker:
 
     def ready(self) -> list[Entry]:
         """What a receive could return now."""
-        return [entry for entry in self.fronts() if entry.visible_at <= self._clock.now()]
+        now = self._clock.now()
+        return [entry for entry in self.fronts() if entry.visible_at <= now]
 
     def fronts(self) -> Iterator[Entry]:
         """The messages that wait behind no other."""
         for name, facts in self.facts.items():
-            groups = set[str | None]()
+            if not facts.queue.fifo:
+                yield from self.queues[name]
+                continue
+            groups: set[str | None] = set()
             for entry in self.queues[name]:
-                if not (facts.queue.fifo and entry.delivery.group in groups):
+                if entry.delivery.group not in groups:
                     groups.add(entry.delivery.group)
                     yield entry
 

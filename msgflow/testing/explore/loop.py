@@ -5,7 +5,7 @@ import selectors
 import time
 import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -71,14 +71,13 @@ class SteppingLoop(asyncio.SelectorEventLoop):
             self._watch.waiter = None
 
     def in_thread(self, function: Callable[[], T]) -> asyncio.Future[T]:
-        async def run() -> T:
-            self._watch.outside += 1
-            try:
-                return await asyncio.to_thread(function)
-            finally:
-                self._watch.outside -= 1
+        def finished(_: object) -> None:
+            self._watch.outside -= 1
 
-        return self.create_task(run())
+        self._watch.outside += 1
+        future = self.run_in_executor(None, copy_context().run, function)
+        future.add_done_callback(finished)
+        return future
 
     def stepwise(
         self, function: Callable[[], Awaitable[T]], pause: Callable[[str], Awaitable[None]]

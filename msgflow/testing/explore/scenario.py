@@ -22,6 +22,7 @@ from msgflow.testing.explore.search import Trial
 from msgflow.testing.explore.stage import current
 from msgflow.testing.explore.story import Story, telling
 from msgflow.testing.explore.world import World
+from msgflow.testing.results import bucket_of
 
 _IN_MEMORY = "explore runs in memory, so it cannot commit {}. Test this app in a Sandbox, or keep the data in State."
 
@@ -61,8 +62,9 @@ class Scenario:
 
     async def run(self, trial: Trial) -> None:
         """Sets the trial's story, and its failure if it has one."""
-        store, trial.story = _Store(), Story()
-        telling.set(trial.story)
+        store, story = _Store(), Story()
+        trial.story = story
+        telling.set(story)
         specs = [replace(spec, store=spec.store and store) for spec in self._specs]
         async with AsyncExitStack() as stack:
             for app, spec in zip(self._apps, specs, strict=True):
@@ -70,10 +72,9 @@ class Scenario:
             resources = await self._enter_lifespans(specs, stack)
             world = World(specs, store, resources, _NoJitter())
             stack.push_async_callback(world.close)
-            bucket = next((spec.payload_bucket for spec in specs if spec.payload_bucket), None)
-            for packet in await world.stage.fit(self._packets, bucket):
+            for packet in await world.stage.fit(self._packets, bucket_of(specs)):
                 world.broker.send(packet)
-            await Schedule(world, trial, trial.story).play()
+            await Schedule(world, trial, story).play()
             if store.refused:
                 raise store.refused
             if not trial.failure:

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from random import Random
 from typing import Any
 
@@ -20,6 +20,7 @@ from msgflow.testing.explore.stage import Activity, Pause, Stage, Worker, curren
 _SWEEP_EVERY = 2
 _TICK = 10
 _MOST_LISTINGS = 1000
+_listing_in = lru_cache(_MOST_LISTINGS)(partial(decode, Listing))  # Each is looked at again at nearly every step.
 
 
 class World:
@@ -36,7 +37,8 @@ class World:
         self.stage = Stage(store, lambda packet: self.broker.send(packet))
         self.broker: Broker = Broker(apps, self.stage, max_receives)
         self.activities: dict[Activity, asyncio.Task[None]] = {}
-        self._apps, self._store, self._resources = apps, store, resources
+        self._store, self._resources = store, resources
+        self._waiting = [(app, Addresses(app.name).waiting) for app in apps if app.holds_messages]
         self._runtime = Runtime(self.stage, self.stage, self.stage, random)
         self._readers = {destination_of(queue).name: (app, queue) for app in apps for queue in app.queues}
         self._sweeps: dict[Listing, tuple[float, float]] = {}
@@ -156,8 +158,6 @@ class World:
     def _listings(self) -> list[tuple[float, AppSpec, Listing]]:
         return [
             (max(listing.due, self._sweeps.get(listing, (0, 0))[0]), app, listing)
-            for app in self._apps
-            if app.holds_messages
-            for record in self._store.scan(Addresses(app.name).waiting, limit=_MOST_LISTINGS)
-            for listing in [decode(Listing, record)]
+            for app, waiting in self._waiting
+            for listing in map(_listing_in, self._store.scan(waiting, limit=_MOST_LISTINGS))
         ]
