@@ -19,7 +19,8 @@ def account(request, monkeypatch):
             monkeypatch.delenv(name)
         for name, value in CALLERS.items():
             monkeypatch.setenv(name, value)
-        client, wait, patience = boto3.Session().client, time.sleep, 30
+        session = boto3.Session(region_name=os.environ.get("AWS_REGION"))  # botocore overlooks that variable.
+        client, wait, patience = session.client, time.sleep, 30
         if (actual := client("sts").get_caller_identity()["Account"]) != wanted:
             pytest.exit(f"{OPT_IN} is {wanted}, but the credentials belong to {actual}. Nothing was created.", 2)
     else:

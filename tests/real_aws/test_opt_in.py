@@ -12,7 +12,8 @@ def run_in(account_id):
     chosen = "tests/real_aws", "-k", "cannot_subscribe or item_takes"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *chosen]
     assert os.environ["AWS_ENDPOINT_URL"].startswith("http://127.0.0.1:")
-    return subprocess.run(command, cwd=ROOT, env=os.environ | {OPT_IN: account_id}, capture_output=True, text=True)
+    environ = {name: value for name, value in os.environ.items() if name != "AWS_DEFAULT_REGION"}  # AWS_REGION will do.
+    return subprocess.run(command, cwd=ROOT, env=environ | {OPT_IN: account_id}, capture_output=True, text=True)
 
 
 def test_the_opt_in_uses_the_callers_account_and_leaves_nothing_in_it(aws):
