@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from msgflow.aws.clients import BlockingAws, run_blocking
+from msgflow.aws.clients import BlockingAws, Json, run_blocking
 from msgflow.aws.directory import Directory
 from msgflow.aws.errors import AwsError
 from msgflow.core.resources import Destination
-from msgflow.deploy.plan import Json, Ref
+from msgflow.deploy.plan import Ref
 
 
 class Call(NamedTuple):
@@ -81,3 +81,7 @@ class Account:
             if not reply.get(token[0]):
                 return
             params = call.params | {token[1]: reply[token[0]]}
+
+
+def region_of(arn: str) -> str:
+    return arn.split(":")[3]

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from msgflow.aws.clients import Json
 from msgflow.core.errors import ConfigError
-from msgflow.deploy.plan import Json
 from msgflow.deploy.stack import STATEFUL, TAGGED, Resource, Stack
 from msgflow.deploy.values import Here, Id, IfSet, Joined, Made, OnlyIn, Parameter, Value, written
 

@@ -5,7 +5,8 @@ IAM has no actions for batches or transactions: it authorises those by the singl
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from msgflow.deploy.plan import AppPlan, Json, Ref
+from msgflow.aws.clients import Json
+from msgflow.deploy.plan import AppPlan, Ref
 from msgflow.deploy.queue_policy import document
 from msgflow.deploy.values import Joined, arn_of
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from msgflow.aws.clients import Json
 from msgflow.aws.limits import QUEUE_BYTES
 from msgflow.aws.wire import TYPE
 from msgflow.core.checks import check_together
@@ -14,16 +15,23 @@ from msgflow.core.resources import Queue, Topic, prefixed, reference_of, short_n
 from msgflow.core.spec import AppSpec
 from msgflow.stores.dynamo import DynamoStore
 
-Json = dict[str, Any]
-
 RETENTION = 14 * 86_400
 MAX_RECEIVES = 1000
 # A message can spend 14 days in its queue and 14 in the DLQ, and as long again after a redrive.
 PAYLOAD_DAYS = 60
-TABLE_KEYS = {"pk": "HASH", "sk": "RANGE"}
-TTL_ATTRIBUTE = "expires"
 MAX_QUEUE_NAME = 80
 _MAX_FILTER_COMBINATIONS = 150
+
+TTL_ATTRIBUTE = "expires"
+_TABLE_KEYS = {"pk": "HASH", "sk": "RANGE"}
+TABLE: Json = {
+    "AttributeDefinitions": [{"AttributeName": name, "AttributeType": "S"} for name in _TABLE_KEYS],
+    "KeySchema": [{"AttributeName": name, "KeyType": role} for name, role in _TABLE_KEYS.items()],
+    "BillingMode": "PAY_PER_REQUEST",
+}
+TTL = {"AttributeName": TTL_ATTRIBUTE, "Enabled": True}
+RECOVERY = {"PointInTimeRecoveryEnabled": True}
+EXPIRY_RULE = "msgflow-payloads"
 
 
 @dataclass(frozen=True, order=True)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+from msgflow.aws.clients import Json
 from msgflow.core.errors import ConfigError
 from msgflow.core.resources import short_name
-from msgflow.deploy.plan import Json
 
 _SID = "MsgflowTopics"
 _SNS = "sns.amazonaws.com"

@@ -5,9 +5,21 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from msgflow.aws.clients import Json
 from msgflow.core.errors import ConfigError
-from msgflow.deploy import iam, queue_policy, storage
-from msgflow.deploy.plan import MAX_QUEUE_NAME, AppPlan, Json, Plan, QueuePlan, Ref, check_dlq_name
+from msgflow.deploy import iam, queue_policy
+from msgflow.deploy.plan import (
+    EXPIRY_RULE,
+    MAX_QUEUE_NAME,
+    RECOVERY,
+    TABLE,
+    TTL,
+    AppPlan,
+    Plan,
+    QueuePlan,
+    Ref,
+    check_dlq_name,
+)
 from msgflow.deploy.values import (
     PREFIX,
     Here,
@@ -156,8 +168,8 @@ class Stack:
         self._add(id_of(f"alarm {role}", queue.name), Resource("CloudWatch::Alarm", properties))
 
     def _add_table(self, ref: Ref) -> None:
-        properties = {"TableName": name_of(ref), **storage.TABLE}
-        properties |= {"TimeToLiveSpecification": storage.TTL, "PointInTimeRecoverySpecification": storage.RECOVERY}
+        properties = {"TableName": name_of(ref), **TABLE}
+        properties |= {"TimeToLiveSpecification": TTL, "PointInTimeRecoverySpecification": RECOVERY}
         if self.kms_key:
             properties["SSESpecification"] = {"SSEEnabled": True, "SSEType": "KMS", "KMSMasterKeyId": self.kms_key}
         self._add_named(ref, "DynamoDB::Table", properties)
@@ -168,7 +180,7 @@ class Stack:
         create = Parameter(id_of("create bucket", ref.name), about, "true", "true|false", off="false")
         cipher = {"SSEAlgorithm": "aws:kms", "KMSMasterKeyID": self.kms_key} if self.kms_key else {}
         encryption = {"ServerSideEncryptionByDefault": cipher or {"SSEAlgorithm": "AES256"}}
-        expiry = {"Id": storage.EXPIRY_RULE, "Status": "Enabled", "ExpirationInDays": days}
+        expiry = {"Id": EXPIRY_RULE, "Status": "Enabled", "ExpirationInDays": days}
         properties = {
             "BucketName": name_of(ref),
             "PublicAccessBlockConfiguration": _PRIVATE,

@@ -2,18 +2,10 @@
 
 from collections.abc import Iterator
 
+from msgflow.aws.clients import Json
 from msgflow.aws.errors import AwsError
 from msgflow.deploy.account import Account, Call, Finding
-from msgflow.deploy.plan import TABLE_KEYS, TTL_ATTRIBUTE, Json, Ref
-
-TABLE: Json = {
-    "AttributeDefinitions": [{"AttributeName": name, "AttributeType": "S"} for name in TABLE_KEYS],
-    "KeySchema": [{"AttributeName": name, "KeyType": role} for name, role in TABLE_KEYS.items()],
-    "BillingMode": "PAY_PER_REQUEST",
-}
-TTL = {"AttributeName": TTL_ATTRIBUTE, "Enabled": True}
-RECOVERY = {"PointInTimeRecoveryEnabled": True}
-EXPIRY_RULE = "msgflow-payloads"
+from msgflow.deploy.plan import EXPIRY_RULE, RECOVERY, TABLE, TTL, TTL_ATTRIBUTE, Ref
 
 
 def table(account: Account, ref: Ref) -> Iterator[Finding]:

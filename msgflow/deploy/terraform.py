@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from msgflow.deploy.plan import Json
+from msgflow.aws.clients import Json
 from msgflow.deploy.stack import STATEFUL, TAGGED, Resource, Stack
 from msgflow.deploy.values import Here, Id, IfSet, Joined, Made, OnlyIn, Parameter, Value, written
 

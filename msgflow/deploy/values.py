@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from msgflow.aws.clients import Json
 from msgflow.core.resources import short_name
 from msgflow.core.text import digest
-from msgflow.deploy.plan import Json, Ref
+from msgflow.deploy.plan import Ref
 
 Id = tuple[str, ...]
 """Lower-case words, which CloudFormation joins as QueueOrdersFifo and Terraform as queue_orders_fifo."""
