@@ -1,36 +1,26 @@
-"""The command line: argument parsing and display only."""
+"""The command line: argument parsing and display only.
+
+To keep `msgflow --help` quick, a command imports whatever needs the AWS SDK, pydantic or rich only when it runs.
+"""
 
 import io
 import sys
-from importlib import import_module
 
 import click
 
+from msgflow.cli import dlq, held, infra, publish, replay, serve, status
 from msgflow.cli.common import example
 
-_HOMES = {
-    "dev": "serve",
-    "run": "serve",
-    "publish": "publish",
-    "status": "status",
-    "dlq": "dlq",
-    "held": "held",
-    "replay": "replay",
-    "infra": "infra",
-}
 
-
-class _Commands(click.Group):
+class _InOrder(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_HOMES)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return getattr(import_module(f"msgflow.cli.{_HOMES[cmd_name]}"), cmd_name) if cmd_name in _HOMES else None
+        return list(self.commands)
 
 
 @click.group(
     "msgflow",
-    cls=_Commands,
+    cls=_InOrder,
+    commands=[serve.dev, serve.run, publish.publish, status.status, dlq.dlq, held.held, replay.replay, infra.infra],
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog=example("msgflow dev shop.apps:app", "msgflow dlq summary warehouse.fifo"),
 )

@@ -1,30 +1,32 @@
-"""What every command shares: options, app loading, confirmation, output and exit codes.
-
-`msgflow --help` imports this module and every command's, so they import the rest of msgflow only when they run.
-"""
+"""What the commands share: options, exit codes, the connection to AWS and the question before a change."""
 
 import functools
-import json
 import os
-import pkgutil
 import sys
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from msgflow.core.errors import ConfigError, MsgflowError
+from msgflow.cli.display import note
+from msgflow.core.errors import MsgflowError
 from msgflow.core.text import printable
 
 if TYPE_CHECKING:
     from msgflow.aws.clients import BlockingAws
-    from msgflow.core.spec import AppSpec
 
 FAILED, USAGE, INCOMPLETE, INTERRUPTED = 1, 2, 3, 130
 
-_SHARED = (
+Command = Callable[..., None]
+
+
+def stacked(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    """One decorator for several, listed as they would be written above a function."""
+    return lambda command: functools.reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
+
+
+_shared = stacked(
     click.option("--json", "as_json", is_flag=True, help="Print JSON, one object a line."),
     click.option("--profile", metavar="NAME", help="The AWS profile."),
     click.option("--region", metavar="NAME", help="The AWS region."),
@@ -39,13 +41,13 @@ def example(*commands: str) -> str:
     return "\b\nExample:\n" + "\n".join(f"  {command}" for command in commands)
 
 
-def shared_options(command: Callable[..., None]) -> Callable[..., None]:
+def shared_options(command: Command) -> Command:
     """The innermost decorator of every command, which must take `as_json`. A MsgflowError ends it in one line."""
 
     @functools.wraps(command)
     def run(profile: str | None, region: str | None, endpoint_url: str | None, **arguments: Any) -> None:
         try:
-            with environment(_aws_variables(profile, region, endpoint_url)):
+            with _environment(_aws_variables(profile, region, endpoint_url)):
                 command(**arguments)
         except MsgflowError as error:
             raise click.ClickException(printable(str(error), keep="\n")) from None
@@ -53,7 +55,7 @@ def shared_options(command: Callable[..., None]) -> Callable[..., None]:
             note("Interrupted.")
             sys.exit(INTERRUPTED)
 
-    return functools.reduce(lambda wrapped, option: option(wrapped), reversed(_SHARED), run)
+    return _shared(run)
 
 
 def _aws_variables(profile: str | None, region: str | None, endpoint_url: str | None) -> dict[str, str | None]:
@@ -74,7 +76,7 @@ def _aws_variables(profile: str | None, region: str | None, endpoint_url: str | 
 
 
 @contextmanager
-def environment(variables: Mapping[str, str | None]) -> Iterator[None]:
+def _environment(variables: Mapping[str, str | None]) -> Iterator[None]:
     """Set these variables, or with None unset them, for the length of a block."""
 
     def put(values: Mapping[str, str | None]) -> None:
@@ -90,37 +92,6 @@ def environment(variables: Mapping[str, str | None]) -> Iterator[None]:
         yield
     finally:
         put(saved)
-
-
-def load_apps(references: Iterable[str]) -> list["AppSpec"]:
-    """The apps that MOD:APP arguments name, each once."""
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
-    return list(dict.fromkeys(map(_load_app, references)))
-
-
-def _load_app(reference: str) -> "AppSpec":
-    from msgflow.app import App, spec_of
-
-    path, _, name = reference.partition(":")
-    if not all(part.isidentifier() for part in (*path.split("."), *name.split("."))) or path.endswith(".py"):
-        raise click.UsageError(f"{reference!r} is not MOD:APP. For the variable `app` in shop/apps.py: shop.apps:app.")
-    try:
-        module = pkgutil.resolve_name(f"{path}:")
-    except MsgflowError:
-        raise
-    except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and f"{path}.".startswith(f"{error.name}."):
-            raise ConfigError(f"There is no module {path!r}. Run this from your project's folder.") from None
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>"]
-        where = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
-        raise ConfigError(f"Importing {path!r} failed{where}: {type(error).__name__}: {error}") from None
-    app = functools.reduce(lambda parent, part: getattr(parent, part, None), name.split("."), module)
-    if not isinstance(app, App):
-        found = [f"{path}:{variable}" for variable, value in vars(module).items() if isinstance(value, App)]
-        remedy = f"Try {' or '.join(found)}." if found else f'Declare one there: {name} = App("name").'
-        raise ConfigError(f"The module {path!r} has no App named {name!r}. {remedy}")
-    return spec_of(app)
 
 
 def connect() -> "BlockingAws":
@@ -148,17 +119,3 @@ def confirm(aws: "BlockingAws", action: str, names: Mapping[str, str], *, yes: b
     if not sys.stdin.isatty():
         raise click.UsageError("There is no terminal to ask on, so nothing was changed. Add --yes to go ahead.")
     click.confirm(f"{printable(action)}?", abort=True, err=True)
-
-
-def say(text: str = "") -> None:
-    """One line of the result. Control characters are shown as escapes."""
-    click.echo(printable(text))
-
-
-def note(text: str = "") -> None:
-    """One line on standard error, which leaves the result fit for a pipe."""
-    click.echo(printable(text), err=True)
-
-
-def say_json(value: object) -> None:
-    click.echo(json.dumps(value))

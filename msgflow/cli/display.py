@@ -1,10 +1,13 @@
-"""Tables, progress bars and times. Every cell is plain text: rich never reads it as markup."""
+"""Lines, tables, progress bars and times. All text is plain: neither rich nor the terminal reads it as markup."""
 
+import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
+
+import click
 
 from msgflow.core.text import printable
 
@@ -15,7 +18,42 @@ if TYPE_CHECKING:
 Cell = str | int | None
 
 
-def console() -> "Console":
+def say(text: str = "") -> None:
+    """One line of the result. Control characters are shown as escapes."""
+    click.echo(printable(text))
+
+
+def note(text: str = "") -> None:
+    """One line on standard error, which leaves the result fit for a pipe."""
+    click.echo(printable(text), err=True)
+
+
+def say_json(value: object) -> None:
+    click.echo(json.dumps(value))
+
+
+def show(table: "Table") -> None:
+    _console().print(table)
+
+
+def watch(tables: Iterable["Table"]) -> None:
+    """Each table replaces the last, or follows it where the cursor cannot move."""
+    from rich.console import Group
+    from rich.live import Live
+
+    console = _console()
+    if not (sys.stdout.isatty() and console.is_interactive):
+        for table in tables:
+            console.print(table)
+        return
+    with Live(console=console, auto_refresh=False) as live:
+        for table in tables:
+            # The cursor rests on an empty line. After a full one the echo of Ctrl-C would wrap, and the last redraw
+            # would start a line too low.
+            live.update(Group(table, ""), refresh=True)
+
+
+def _console() -> "Console":
     from rich.console import Console
 
     # A pipe has no width, and a wrapped line would escape grep.

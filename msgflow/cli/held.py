@@ -5,8 +5,17 @@ from typing import TYPE_CHECKING
 import click
 
 from msgflow.cli import display, values
-from msgflow.cli.common import confirm, connect, example, load_apps, say, say_json, shared_options, yes_option
+from msgflow.cli.common import (
+    confirm,
+    connect,
+    example,
+    shared_options,
+    yes_option,
+)
+from msgflow.cli.display import counted, say, say_json
+from msgflow.cli.loading import load_apps
 from msgflow.core.errors import ConfigError, MsgflowError
+from msgflow.ops.times import timestamp
 
 if TYPE_CHECKING:
     from msgflow.core.spec import AppSpec
@@ -22,7 +31,6 @@ def held() -> None:
 @shared_options
 def list_(app: str, as_json: bool) -> None:
     """Show each waiting key, and what it waits for."""
-    from msgflow.ops.letters import timestamp
     from msgflow.pipeline.held import list_waiting
 
     keys = list_waiting(_with_store(app))
@@ -32,7 +40,7 @@ def list_(app: str, as_json: bool) -> None:
                 {"key": w.key, "kind": w.kind, "held": w.held, "waits_for": w.waits_for, "since": timestamp(w.since)}
             )
     elif rows := [(w.key, sum(w.held.values()), display.moment(w.since), w.waits_for) for w in keys]:
-        display.console().print(display.table(("Key", "Held", "Since", "Waits for"), rows, wrap=("Key", "Waits for")))
+        display.show(display.table(("Key", "Held", "Since", "Waits for"), rows, wrap=("Key", "Waits for")))
     else:
         say("Nothing is held.")
 
@@ -56,7 +64,7 @@ def skip(app: str, key: str, yes: bool, as_json: bool) -> None:
         raise MsgflowError(f"Nothing is held for {key!r}. `msgflow held list {app}` shows the keys that wait.")
     names = {
         "App": prefixed(spec.name),
-        "Key": f"{key}, with {display.counted(sum(sum(w.held.values()) for w in waits), 'held message')}",
+        "Key": f"{key}, with {counted(sum(sum(w.held.values()) for w in waits), 'held message')}",
         "Waits for": "; ".join(waiting.waits_for for waiting in waits),
     }
     confirm(connect(), "Give up on it", names, yes=yes)

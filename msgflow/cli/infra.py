@@ -2,30 +2,40 @@
 
 import json
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import click
 
-from msgflow.cli import common
-from msgflow.cli.common import apps_argument, example, shared_options, yes_option
-from msgflow.cli.display import counted
+from msgflow.cli.common import (
+    FAILED,
+    INCOMPLETE,
+    apps_argument,
+    confirm,
+    connect,
+    example,
+    shared_options,
+    stacked,
+    yes_option,
+)
+from msgflow.cli.display import counted, say, say_json
+from msgflow.cli.loading import load_apps
 
 if TYPE_CHECKING:
     from msgflow.deploy.account import Finding
     from msgflow.deploy.stack import Stack
 
+_template_options = stacked(
+    apps_argument,
+    click.option("--kms-key", metavar="ARN", help="Encrypt with this key of yours."),
+    click.option("--tag", "tags", metavar="K=V", multiple=True, help="Tag the resources. May be repeated."),
+    shared_options,
+)
+
 
 @click.group(epilog=example("msgflow infra apply shop.apps:app", "msgflow infra terraform shop.apps:app"))
 def infra() -> None:
     """Create the apps' resources, or print a template for them."""
-
-
-def _template_options(command: Callable[..., None]) -> Callable[..., None]:
-    key = click.option("--kms-key", metavar="ARN", help="Encrypt with this key of yours.")
-    tag = click.option("--tag", "tags", metavar="K=V", multiple=True, help="Tag the resources. May be repeated.")
-    return apps_argument(key(tag(shared_options(command))))
 
 
 @infra.command(epilog=example("msgflow infra cloudformation shop.apps:app --tag team=shop > stack.json"))
@@ -59,17 +69,17 @@ def apply(apps: Sequence[str], yes: bool, as_json: bool) -> None:
     from msgflow.deploy.apply import carry_out, refuse_blockers, survey
     from msgflow.deploy.plan import plan_for
 
-    plan, aws = plan_for(common.load_apps(apps)), common.connect()
+    plan, aws = plan_for(load_apps(apps)), connect()
     findings = survey(plan, Account(aws))
     refuse_blockers(findings)
     if changes := [finding for finding in findings if finding.calls]:
-        common.confirm(aws, "Make these changes", {f"{n}.": str(each) for n, each in enumerate(changes, 1)}, yes=yes)
+        confirm(aws, "Make these changes", {f"{n}.": str(each) for n, each in enumerate(changes, 1)}, yes=yes)
         carry_out(changes, aws)
     _report(findings if as_json else [finding for finding in findings if not finding.calls], as_json)
     if not as_json:
-        common.say(f"Made {counted(len(changes), 'change')}." if changes else "Nothing to change.")
+        say(f"Made {counted(len(changes), 'change')}." if changes else "Nothing to change.")
     if len(changes) < len(findings):
-        sys.exit(common.INCOMPLETE)
+        sys.exit(INCOMPLETE)
 
 
 @infra.command(epilog=example("msgflow infra check shop.apps:app"))
@@ -81,14 +91,14 @@ def check(apps: Sequence[str], as_json: bool) -> None:
     from msgflow.deploy.apply import check
     from msgflow.deploy.plan import plan_for
 
-    findings = check(plan_for(common.load_apps(apps)), Account(common.connect()))
+    findings = check(plan_for(load_apps(apps)), Account(connect()))
     _report(findings, as_json)
     if not as_json and any(finding.calls for finding in findings):
-        common.say("To make these changes, deploy the template again or run `msgflow infra apply`.")
+        say("To make these changes, deploy the template again or run `msgflow infra apply`.")
     if any(finding.kind != "unchecked" for finding in findings):
-        sys.exit(common.FAILED)
+        sys.exit(FAILED)
     if not as_json:
-        common.say("No drift and no dangerous setting was found.")
+        say("No drift and no dangerous setting was found.")
 
 
 def _stack(apps: Sequence[str], kms_key: str | None, tags: Sequence[str]) -> "Stack":
@@ -98,9 +108,7 @@ def _stack(apps: Sequence[str], kms_key: str | None, tags: Sequence[str]) -> "St
     pairs = [tag.partition("=") for tag in tags]
     if not all(equals for _, equals, _ in pairs):
         raise click.BadParameter("write it as KEY=VALUE.", param_hint="--tag")
-    with redirect_stdout(sys.stderr):  # What a module prints as it is imported would spoil the template.
-        specs = common.load_apps(apps)
-    return Stack(plan_for(specs), kms_key, {key: value for key, _, value in pairs})
+    return Stack(plan_for(load_apps(apps)), kms_key, {key: value for key, _, value in pairs})
 
 
 def _print(template: Mapping[str, object], as_json: bool) -> None:
@@ -110,6 +118,6 @@ def _print(template: Mapping[str, object], as_json: bool) -> None:
 def _report(findings: Sequence["Finding"], as_json: bool) -> None:
     for finding in findings:
         if as_json:
-            common.say_json({"kind": finding.kind, "resource": finding.resource, "detail": finding.detail})
+            say_json({"kind": finding.kind, "resource": finding.resource, "detail": finding.detail})
         else:
-            common.say(str(finding))
+            say(str(finding))

@@ -2,7 +2,8 @@
 
 import json
 import logging
-from datetime import UTC, datetime
+
+from msgflow.ops.times import timestamp
 
 _FIELDS = {"id": "message_id", "type": "message_type", "key": "key", "attempt": "attempt", "queue": "queue"}
 
@@ -10,7 +11,7 @@ _FIELDS = {"id": "message_id", "type": "message_type", "key": "key", "attempt": 
 class JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")[:-6] + "Z",
+            "time": timestamp(record.created),
             "level": record.levelname,
             "logger": record.name,
             "message": record.getMessage(),

@@ -1,13 +1,12 @@
 """`msgflow publish`."""
 
-import uuid
 from typing import BinaryIO
 
 import click
 
 from msgflow.cli import values
-from msgflow.cli.common import connect, example, note, say, say_json, shared_options
-from msgflow.cli.display import counted, some
+from msgflow.cli.common import connect, example, shared_options
+from msgflow.cli.display import counted, note, say, say_json, some
 from msgflow.cli.documents import bodies_in
 from msgflow.core.errors import PublishError
 
@@ -29,9 +28,7 @@ def publish(target: str, file: BinaryIO, type: str | None, key: str | None, as_j
     TARGET is a name, URL or ARN. FILE, by default standard input, holds one object, an array of objects or JSON Lines.
     All of it is checked before anything is sent.
     """
-    from msgflow.aws.clients import run_blocking
-    from msgflow.aws.compose import compose_json
-    from msgflow.aws.publishers import Publishing
+    from msgflow.ops.publish import publish_bodies
     from msgflow.ops.queues import Account
 
     if target.endswith(".fifo") and key is None:
@@ -43,24 +40,16 @@ def publish(target: str, file: BinaryIO, type: str | None, key: str | None, as_j
         raise PublishError("The input holds no messages. Give one JSON object, an array of them, or JSON Lines.")
     account = Account(connect())
     to = account.target(target)
-    max_bytes = account.max_bytes(to)
-    lines = {str(uuid.uuid4()): line for line, _ in bodies}
-    packets = [compose_json(to, body, type, key, id) for id, (_, body) in zip(lines, bodies, strict=True)]
-    for line, packet in zip(lines.values(), packets, strict=True):
-        if packet.size > max_bytes:
-            raise PublishError(
-                f"The message on line {line} has {packet.size:,} bytes, and the {to} takes {max_bytes:,}. "
-                "Shorten it; nothing was sent."
-            )
-    sent, failure = list(lines), None
     try:
-        run_blocking(Publishing(account.aws, None).send(packets, sent))
-    except PublishError as error:
-        sent, failure = error.sent, f"{error} Lines not confirmed: {some((str(lines[id]) for id in error.unsent), 20)}."
+        result = publish_bodies(account, to, bodies, type, key)
+    except KeyboardInterrupt:
+        note("Some may have been sent. Another run gives them new ids, so they would be handled twice.")
+        raise
     if as_json:
-        for id in sent:
-            say_json({"id": id, "line": lines[id]})
-    elif sent:
-        say(f"Published {counted(len(sent), 'message')} to the {to}" + (f": {sent[0]}" if len(sent) == 1 else "."))
-    if failure:
-        raise PublishError(failure)
+        for id, line in result.sent.items():
+            say_json({"id": id, "line": line})
+    elif result.sent:
+        ending = f": {next(iter(result.sent))}" if len(result.sent) == 1 else "."
+        say(f"Published {counted(len(result.sent), 'message')} to the {to}{ending}")
+    if result.error:
+        raise PublishError(f"{result.error} Lines not confirmed: {some(map(str, result.unsent), 20)}.")

@@ -5,7 +5,16 @@ import time
 import click
 
 from msgflow.cli import display, values
-from msgflow.cli.common import confirm, connect, example, load_apps, say, say_json, shared_options, yes_option
+from msgflow.cli.common import (
+    confirm,
+    connect,
+    example,
+    shared_options,
+    yes_option,
+)
+from msgflow.cli.display import say, say_json
+from msgflow.cli.loading import load_apps
+from msgflow.ops.times import timestamp
 
 
 @click.command(epilog=example("msgflow replay shop.apps:reporting orders.fifo --since 7d"))
@@ -20,7 +29,6 @@ def replay(app: str, topic: str, since: float, yes: bool, as_json: bool) -> None
     The topic needs archive_days. Afterwards the app carries on with live messages.
     """
     from msgflow.core.resources import short_name
-    from msgflow.ops.letters import timestamp
     from msgflow.ops.queues import Account
     from msgflow.ops.replay import plan_replay, start_replay
 

@@ -10,14 +10,12 @@ from msgflow.cli.common import (
     apps_argument,
     connect,
     example,
-    load_apps,
-    note,
-    say,
-    say_json,
     shared_options,
 )
+from msgflow.cli.display import note, say, say_json
+from msgflow.cli.loading import import_apps
 from msgflow.cli.logs import log_as_json
-from msgflow.core.resources import local_names
+from msgflow.core.resources import local_names, prefixed
 
 
 @click.command(epilog=example("msgflow run shop.apps:warehouse shop.apps:email --port 9100"))
@@ -41,7 +39,7 @@ def run(apps: tuple[str, ...], grace: float, host: str | None, port: int | None,
 
     if host and port is None:
         raise click.UsageError("--host is the address for --port. Add --port.")
-    specs = load_apps(apps)
+    specs = import_apps(apps)
     if as_json:
         log_as_json()
     worker = Worker(specs, grace=grace)
@@ -75,18 +73,19 @@ def dev(apps: tuple[str, ...], as_json: bool) -> None:
     logging.getLogger("msgflow").setLevel(logging.DEBUG)  # Here each handled message is worth a line.
     # The apps are imported only now, so that the clients which they create at import reach local AWS too.
     with LocalAws() as local, local.activate(), local_names():
-        specs = load_apps(apps)
+        specs = import_apps(apps)
         if as_json:
             log_as_json()
         worker = Worker(specs)
         apply(specs, everything=True)
         command = publish_command(specs, Account(connect()))
+        environ = local.environ | ({"MSGFLOW_PREFIX": prefix} if (prefix := prefixed("")) else {})
         if as_json:
-            say_json({"endpoint_url": local.url, "environment": local.environ, "example": command})
+            say_json({"endpoint_url": local.url, "environment": environ, "example": command})
         else:
             say(f"Local AWS is at {local.url}. To publish from another terminal:")
             say()
-            say(f"  export {' '.join(f'{name}={value}' for name, value in local.environ.items())}")
+            say(f"  export {' '.join(f'{name}={value}' for name, value in environ.items())}")
             say(f"  {command}")
             say()
         run_process(worker, on_stop=local.interrupt_polls)

@@ -1,6 +1,5 @@
 """`msgflow status`."""
 
-import sys
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -9,7 +8,9 @@ from typing import TYPE_CHECKING
 import click
 
 from msgflow.cli import display
-from msgflow.cli.common import connect, example, load_apps, note, say_json, shared_options
+from msgflow.cli.common import connect, example, shared_options
+from msgflow.cli.display import note, say_json
+from msgflow.cli.loading import load_apps
 from msgflow.core.errors import Outage
 
 if TYPE_CHECKING:
@@ -29,8 +30,6 @@ def status(subjects: tuple[str, ...], watch: bool, as_json: bool) -> None:
 
     Held messages are in an app's store, so they are counted only for MOD:APP.
     """
-    from rich.live import Live
-
     from msgflow.ops.queues import Account
     from msgflow.ops.status import app_status, queue_status
 
@@ -51,21 +50,17 @@ def status(subjects: tuple[str, ...], watch: bool, as_json: bool) -> None:
             except Outage as error:
                 note(str(error))
 
-    console = display.console()
-    if watch and not as_json and sys.stdout.isatty():
-        with Live(console=console, auto_refresh=False) as live:
-            for rows in readings():
-                live.update(_table(rows, watch), refresh=True)
-        return
-    for rows in readings():
-        if as_json:
+    if as_json:
+        for rows in readings():
             for row in rows:
                 say_json(asdict(row))
-        else:
-            console.print(_table(rows, watch))
+    elif watch:
+        display.watch(_table(rows, dated=True) for rows in readings())
+    else:
+        display.show(_table(read(), dated=False))
 
 
-def _table(rows: list["Status"], dated: bool) -> "Table":
+def _table(rows: list["Status"], *, dated: bool) -> "Table":
     table = display.table(
         ("Queue", "Backlog", "In flight", "Delayed", "Dead", "Held"),
         [(row.queue, row.backlog, row.in_flight, row.delayed, row.dead, row.held) for row in rows],

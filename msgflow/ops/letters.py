@@ -3,7 +3,6 @@
 import base64
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any
 
 from msgflow.aws import wire
@@ -11,6 +10,7 @@ from msgflow.aws.clients import Json
 from msgflow.aws.wire import Delivery, Failure, Letter
 from msgflow.core.resources import Destination, short_name
 from msgflow.core.text import plain
+from msgflow.ops.times import timestamp
 
 EXPORT_FORMAT = 1
 _LAST_INSTANT = 253_402_300_799  # A stamp can hold any number, and datetime cannot.
@@ -73,10 +73,6 @@ class Filter:
             and (self.since is None or round(self.since, 3) <= round(dead.failed_at, 3))
             and (self.until is None or round(dead.failed_at, 3) <= round(self.until, 3))
         )
-
-
-def timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(round(seconds, 3), UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def described(dead: DeadLetter) -> Json:

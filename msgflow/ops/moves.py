@@ -10,7 +10,7 @@ from msgflow.aws import copies, wire
 from msgflow.aws.clients import run_blocking
 from msgflow.aws.limits import BATCH_ENTRIES
 from msgflow.aws.wire import Packet
-from msgflow.core.resources import Destination
+from msgflow.core.errors import ConfigError
 from msgflow.ops.letters import DeadLetter, Filter
 from msgflow.ops.scan import PARALLEL_RECEIVES, Scan
 
@@ -36,35 +36,40 @@ class _Move:
 
 
 class Mover:
-    """Redrives what a scan matches, to `to` or else to its source; or, with `discard`, only deletes it."""
+    """Redrives what a scan matches, to its source or the queue named `to`. With `discard`, it only deletes."""
 
     def __init__(
         self,
         scan: Scan,
         *,
         discard: bool = False,
-        to: Destination | None = None,
+        to: str | None = None,
         rate: float | None = None,
         dry_run: bool = False,
     ) -> None:
-        self._scan = scan
-        self._discard = discard
-        self._to = to
+        self.scan = scan
+        self.discard = discard
+        self.to = None if to is None else scan.account.queue(to)
         self._rate = rate
-        self._dry_run = dry_run
+        self.dry_run = dry_run
         self._sources = {source.name: source for source in scan.dlq.sources}
         self._closed: set[Lane] = set()
         self.outcome = Outcome()
+        dlq = scan.dlq.queue
+        if self.to == dlq:
+            raise ConfigError(f"--to names the dead-letter queue {dlq.name!r} itself. Choose another queue.")
+        if not (discard or self.to or self._sources):
+            raise ConfigError(f"No queue dead-letters into {dlq.name!r}. Say where its messages go with --to.")
 
     def run(self, on_step: Callable[[], None]) -> None:
         receives = min(PARALLEL_RECEIVES, math.ceil((self._rate or 1e9) / BATCH_ENTRIES))
-        takes_all = self._scan.filter == Filter() and len(self._sources) <= 1 and not self._dry_run
+        takes_all = self.scan.filter == Filter() and len(self._sources) <= 1 and not self.dry_run
         next_step, fruitless = time.monotonic(), 0
-        for letters in self._scan.rounds(receives=receives, takes_all=takes_all, waits=not self._dry_run):
+        for letters in self.scan.rounds(receives=receives, takes_all=takes_all, waits=not self.dry_run):
             size = math.ceil(self._rate / 10) if self._rate else len(letters)
             for start in range(0, len(letters), size):
                 moves = [move for dead in letters[start : start + size] if (move := self._decide(dead))]
-                if self._dry_run:
+                if self.dry_run:
                     self.outcome.done += len(moves)
                 elif moves:
                     if self._rate:
@@ -78,42 +83,42 @@ class Mover:
 
     def _lane(self, dead: DeadLetter) -> Lane:
         """Order holds within a lane. Where all sources go to one queue, a group is one lane."""
-        source = None if self._to and not self._scan.dlq.only else dead.source
-        return source, dead.delivery.group if self._scan.dlq.queue.fifo else dead.delivery.sqs_id
+        source = None if self.to and not self.scan.dlq.only else dead.source
+        return source, dead.delivery.group if self.scan.dlq.queue.fifo else dead.delivery.sqs_id
 
     def _is_behind(self, dead: DeadLetter) -> bool:
         """Whether an earlier letter of its lane stays. One of unknown source may belong to any lane of its group."""
         return self._lane(dead) in self._closed or (None, dead.delivery.group) in self._closed
 
     def _leave(self, dead: DeadLetter, cause: str | None = None) -> None:
-        if self._scan.dlq.queue.fifo:
+        if self.scan.dlq.queue.fifo:
             self._closed.add(self._lane(dead))
         if cause:
             self.outcome.failed[cause] += 1
 
     def _decide(self, dead: DeadLetter) -> _Move | None:
-        if self._scan.satisfied or not self._scan.matches(dead):
+        if self.scan.satisfied or not self.scan.matches(dead):
             self._leave(dead)
         elif self._is_behind(dead):
             self.outcome.stopped[dead.key or ""] += 1
         elif isinstance(move := self._prepare(dead), str):
             self._leave(dead, move)
         else:
-            self._scan.coverage.matched += 1
+            self.scan.coverage.matched += 1
             return move
         return None
 
     def _prepare(self, dead: DeadLetter) -> _Move | str:
         """The move, or why there can be none. Only queues that the operator was shown are ever sent to."""
         source = self._sources.get(dead.source or "")
-        to = None if self._discard else self._to or source
-        if dead.source is None and self._scan.dlq.only:
-            return f"They may come from any queue that shares this DLQ. Name {self._scan.dlq.queue.name} itself."
-        if to is None and not self._discard:
+        to = None if self.discard else self.to or source
+        if dead.source is None and self.scan.dlq.only:
+            return f"They may come from any queue that shares this DLQ. Name {self.scan.dlq.queue.name} itself."
+        if to is None and not self.discard:
             return "They name no queue that dead-letters into this one. Choose a queue with --to."
         copy = None
         if to:
-            max_bytes = self._scan.account.max_bytes(to)
+            max_bytes = self.scan.account.max_bytes(to)
             copy = copies.redriven_copy(dead.letter, to, max_bytes)
             if copy.size > max_bytes:
                 return f"They are larger than the {max_bytes:,} bytes that the {to} takes. Raise its limit."
@@ -126,7 +131,7 @@ class Mover:
         for move in moves:
             lanes[self._lane(move.dead)].append(move)
             if move.copy:
-                self._scan.remember_moved(move.dead, keeps_id=wire.read_stamp(move.copy.attributes) is not None)
+                self.scan.remember_moved(move.dead, keeps_id=wire.read_stamp(move.copy.attributes) is not None)
         # A batch takes one message from each lane, so ten lanes to a task fill the batches.
         runs = list(lanes.values())
         tasks = [
@@ -134,7 +139,7 @@ class Mover:
             for start in range(0, len(runs), BATCH_ENTRIES)
         ]
         done = self.outcome.done
-        for task, failed in zip(tasks, self._scan.pool.map(self._send_then_delete, tasks), strict=True):
+        for task, failed in zip(tasks, self.scan.pool.map(self._send_then_delete, tasks), strict=True):
             for move in task:
                 if (cause := failed.get(move.dead.delivery.sqs_id)) is None:
                     self.outcome.done += 1
@@ -148,8 +153,8 @@ class Mover:
         moves = self._ahead_of(failed, moves)
         failed |= self._send([(move.dead, move.copy) for move in moves if move.copy])
         sent = [move.dead.delivery.sqs_id for move in self._ahead_of(failed, moves)]
-        warning = "" if self._discard else "They were sent, but not deleted, so another run would send them again: "
-        return failed | {id: warning + cause for id, cause in self._scan.receipts.delete(sent).items()}
+        warning = "" if self.discard else "They were sent, but not deleted, so another run would send them again: "
+        return failed | {id: warning + cause for id, cause in self.scan.receipts.delete(sent).items()}
 
     def _ahead_of(self, failed: dict[str, str], moves: Sequence[_Move]) -> list[_Move]:
         """The moves that can go on. Those behind a failure in their lane are added to `failed`."""
@@ -164,7 +169,7 @@ class Mover:
         failed: dict[str, str] = {}
         for to in {packet.to for _, packet in sends}:
             letters, packets = zip(*(send for send in sends if send[1].to == to), strict=True)
-            unsent = run_blocking(self._scan.account.gateway.send(packets))
+            unsent = run_blocking(self.scan.account.gateway.send(packets))
             first = next(filter(None, unsent.values()), f"They were not sent to the {to}.")
             failed |= {letters[index].delivery.sqs_id: cause or first for index, cause in unsent.items()}
         return failed

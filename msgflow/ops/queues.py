@@ -74,14 +74,14 @@ class Account:
 
     def queue(self, reference: str) -> Destination:
         """An existing queue, by its ARN. A name may be given with or without MSGFLOW_PREFIX."""
-        queue = destination_of(Queue(reference))
-        try:
-            attributes = self.attributes(queue)
-        except AwsError as error:
-            if not (error.missing and queue.reference != reference and reference.startswith(prefixed(""))):
-                raise
-            attributes = self.attributes(Destination("queue", reference))
-        return Destination("queue", attributes["QueueArn"])
+        for name in _full_names(Queue(reference)):
+            try:
+                return Destination("queue", self.attributes(Destination("queue", name))["QueueArn"])
+            except AwsError as error:
+                if not error.missing:
+                    raise
+                missing = error
+        raise ConfigError(f"{missing}{_fifo_hint(reference)}")
 
     def dead_letter_queue(self, reference: str) -> DeadLetterQueue:
         """From a source queue or the DLQ itself. A queue that is both counts as a DLQ: its own has another name."""
@@ -92,13 +92,22 @@ class Account:
         return DeadLetterQueue(named, sources, None)
 
     def target(self, reference: str) -> Destination:
-        """The queue or topic with this name, URL or ARN."""
+        """The queue or topic with this name, URL or ARN. A name may be given with or without MSGFLOW_PREFIX."""
         if ":" in reference:
             return destination_of(Topic(reference) if ":sns:" in reference else Queue(reference))
-        topic = destination_of(Topic(reference))
+        for name in _full_names(Topic(reference)):
+            if found := self._topic_or_queue(name):
+                return found
+        raise ConfigError(
+            f"No topic or queue is named {name!r}. Create it with `msgflow infra apply MOD:APP`, "
+            f"or check the region and MSGFLOW_PREFIX.{_fifo_hint(reference)}"
+        )
+
+    def _topic_or_queue(self, name: str) -> Destination | None:
+        """Where neither is found, one that may not be looked up counts: a sender may be allowed only to send."""
         found: list[Destination] = []
         denied: list[Destination] = []
-        for candidate in (topic, Destination("queue", topic.reference)):
+        for candidate in (Destination("topic", name), Destination("queue", name)):
             try:
                 self.attributes(candidate)
                 found.append(candidate)
@@ -107,17 +116,12 @@ class Account:
                     denied.append(candidate)
                 elif not error.missing:
                     raise
-        if len(found or denied) == 1:
-            return (found or denied)[0]
-        if found:
+        if len(found) > 1:
             choices = " or ".join(map(self.address, found))
-            raise ConfigError(f"Both a topic and a queue are named {topic.name!r}. Name one as {choices}.")
-        if denied:
-            raise ConfigError(f"AWS denied looking up {topic.name!r}. Give the topic's ARN or the queue's URL.")
-        raise ConfigError(
-            f"No topic or queue is named {topic.name!r}. Create it with `msgflow infra apply MOD:APP`, "
-            "or check the region and MSGFLOW_PREFIX."
-        )
+            raise ConfigError(f"Both a topic and a queue are named {name!r}. Name one as {choices}.")
+        if len(denied) > 1:
+            raise ConfigError(f"AWS denied looking up {name!r}. Give the topic's ARN or the queue's URL.")
+        return next(iter(found or denied), None)
 
     def _sources(self, dlq: Destination) -> tuple[Destination, ...]:
         # SQS keeps a DLQ and its sources in one account and region.
@@ -129,3 +133,13 @@ class Account:
 def dlq_of(attributes: Json) -> Destination | None:
     policy = json.loads(attributes.get("RedrivePolicy") or "{}")
     return Destination("queue", policy["deadLetterTargetArn"]) if policy else None
+
+
+def _full_names(typed: Queue | Topic) -> list[str]:
+    """What to try, in order. Each starts with MSGFLOW_PREFIX, so that none is another environment's."""
+    name = destination_of(typed).reference
+    return [name, typed.name] if name != typed.name and typed.name.startswith(prefixed("")) else [name]
+
+
+def _fifo_hint(reference: str) -> str:
+    return "" if ":" in reference or reference.endswith(".fifo") else " If it is FIFO, add .fifo."

@@ -1,6 +1,5 @@
 """Keeps received dead letters hidden until they are deleted or handed back."""
 
-import itertools
 import threading
 import time
 from collections.abc import Iterable, Sequence
@@ -29,6 +28,8 @@ class Receipts:
         self._pool = ThreadPoolExecutor(8)
         self._closing = threading.Event()
         self._renewer = threading.Thread(target=self._renew, daemon=True)
+
+    def start_renewing(self) -> None:
         self._renewer.start()
 
     def __len__(self) -> int:
@@ -106,4 +107,4 @@ class Receipts:
 
         batches = [receipts[start : start + BATCH_ENTRIES] for start in range(0, len(receipts), BATCH_ENTRIES)]
         results = map(apply, batches) if len(batches) == 1 else self._pool.map(apply, batches)
-        return dict(itertools.chain.from_iterable(result.items() for result in results))
+        return {id: cause for failed in results for id, cause in failed.items()}

@@ -7,8 +7,8 @@ from datetime import datetime
 from msgflow.core.errors import ConfigError
 from msgflow.core.resources import Destination, Queue, Topic, destination_of
 from msgflow.core.spec import AppSpec
-from msgflow.ops.letters import timestamp
 from msgflow.ops.queues import Account
+from msgflow.ops.times import timestamp
 
 
 @dataclass(frozen=True)

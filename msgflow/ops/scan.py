@@ -28,12 +28,19 @@ class Coverage:
     expected: int
     seen: int = 0
     matched: int = 0
+    passed_over: int = 0
+    """Seen, and not picked by the filter."""
     late: int = 0
     """Arrived after the start, and left alone."""
     unseen: int = 0
     hiding: list[str] = field(default_factory=list)
     """The keys of the FIFO groups behind which the unseen may be."""
     unreleased: int = 0
+
+    @property
+    def complete(self) -> bool:
+        """Whether the whole queue was seen and handed back."""
+        return not (self.hiding or self.unseen or self.unreleased)
 
 
 class Scan:
@@ -49,6 +56,7 @@ class Scan:
         self._kept_groups: dict[str | None, tuple[str, bool]] = {}
 
     def __enter__(self) -> Self:
+        self.receipts.start_renewing()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -90,6 +98,7 @@ class Scan:
             batches = list(self.pool.map(self._receive, [wait] * width, [takes_all] * width))
             letters = [dead for batch, _ in batches for dead in self._on_time(batch)]
             self.coverage.seen += len(letters)
+            self.coverage.passed_over += sum(not self.matches(dead) for dead in letters)
             self.coverage.late += sum(len(batch) for batch, _ in batches) - len(letters)
             if letters:
                 yield letters

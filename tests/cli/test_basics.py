@@ -3,6 +3,8 @@
 import json
 import os
 import pty
+import re
+import select
 import subprocess
 import sys
 
@@ -89,3 +91,47 @@ def test_on_a_terminal_it_asks_first_and_the_default_is_no(referee, answer, code
     assert "123456789012" in shown and "work-dlq" in shown and "[y/N]" in shown
     assert (process.returncode, queues.dead()) == (code, left)
     assert code or json.loads(output)["discarded"] == 1
+
+
+def test_what_a_module_prints_as_it_is_imported_stays_out_of_the_result(referee, tmp_path, monkeypatch):
+    Queues(referee)
+    (tmp_path / "noisy.py").write_text(
+        "import msgflow\nprint('loading')\napp = msgflow.App('shop')\n"
+        "@app.handler(msgflow.Queue('work'))\ndef handle(event: dict): ..."
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        result = msgflow("status", "noisy:app", "--json")
+    finally:
+        sys.modules.pop("noisy", None)
+    assert (objects(result)[0]["queue"], result.stderr) == ("work", "loading\n")
+
+
+@pytest.mark.parametrize("command", ["status", "dlq list", "publish"])
+def test_a_missing_name_brings_a_reminder_of_the_fifo_suffix(aws, command):
+    Queues(aws, "work.fifo")
+    assert "add .fifo" in msgflow(*command.split(), "work", input="{}", code=1).stderr
+
+
+@pytest.mark.parametrize("command", ["list", "summary", "export", "redrive --yes", "discard --yes"])
+def test_a_filter_that_matches_nothing_is_told_apart_from_an_empty_queue(referee, command):
+    queues = Queues(referee)
+    arguments = ("dlq", *command.split(), "work", "--key")
+    assert "none matched" not in msgflow(*arguments, "a").stderr
+    queues.bury(queues.letter("a"))
+    assert "Read 1 dead letter, and none matched." in msgflow(*arguments, "a").stderr
+    assert "none matched" not in msgflow(*arguments, "order:a").stderr
+
+
+@pytest.mark.parametrize("term", ["xterm", "dumb"])
+def test_watch_shows_the_table_and_leaves_the_echo_of_ctrl_c_an_empty_line(referee, term):
+    Queues(referee)
+    screen, terminal = pty.openpty()
+    with started("status", "work", "--watch", stdout=terminal, env=os.environ | {"TERM": term}):
+        shown = b""
+        while not (after_the_table := re.search(rb"\d\dZ[^\r]*\r(.)", shown, re.DOTALL)):
+            assert select.select([screen], [], [], 60)[0], shown
+            shown += os.read(screen, 4096)
+    os.close(screen)
+    os.close(terminal)
+    assert b"Backlog" in shown and after_the_table[1] == b"\n"

@@ -1,4 +1,5 @@
 import json
+from unittest.mock import Mock
 
 import pytest
 
@@ -71,3 +72,25 @@ def test_a_failed_send_names_the_lines_that_were_not_sent(referee):
     Queues(referee)
     referee.faults({"mode": "denied", "action": "Send"})
     assert "Lines not confirmed: 1, 3." in msgflow("publish", "work", input="{}\n\n{}", code=1).stderr
+
+
+def test_a_name_may_be_typed_with_the_prefix_and_never_reaches_another_environment(aws, monkeypatch):
+    for name in ("work", "live", "staging-work", "staging-twice", "staging-staging-twice"):
+        aws.client("sqs").create_queue(QueueName=name)
+    aws.client("sns").create_topic(Name="staging-news")
+    monkeypatch.setenv("MSGFLOW_PREFIX", "staging-")
+    for typed, reached in [
+        ("work", "queue 'staging-work'"),
+        ("staging-work", "queue 'staging-work'"),
+        ("staging-news", "topic 'staging-news'"),
+        ("staging-twice", "queue 'staging-staging-twice'"),
+    ]:
+        assert f"to the {reached}" in msgflow("publish", typed, input="{}").stdout
+    assert "No topic or queue is named 'staging-live'" in msgflow("publish", "live", input="{}", code=1).stderr
+    assert [len(aws.peek(name)) for name in ("work", "live", "staging-work", "staging-twice")] == [0, 0, 2, 0]
+
+
+def test_an_interrupted_publish_warns_that_some_may_have_been_sent(referee, monkeypatch):
+    Queues(referee)
+    monkeypatch.setattr("msgflow.ops.publish.publish_bodies", Mock(side_effect=KeyboardInterrupt))
+    assert "Some may have been sent" in msgflow("publish", "work", input="{}", code=130).stderr

@@ -83,7 +83,9 @@ def test_a_taken_port_and_a_missing_queue_are_one_sentence_each(referee):
 def test_dev_prints_a_publish_command_that_works_and_calls_no_other_aws(referee, tmp_path):
     source = (ROOT / "tests/cli/apps.py").read_text()
     (tmp_path / "mine.py").write_text(f"import boto3\nboto3.client('sqs').list_queues()\n{source}")
-    with started("dev", "mine:printer", "--endpoint-url", referee.url, "--profile", "absent", cwd=tmp_path) as process:
+    options = ("--endpoint-url", referee.url, "--profile", "absent")
+    only_here = os.environ | {"MSGFLOW_PREFIX": "mine-"}
+    with started("dev", "mine:printer", *options, cwd=tmp_path, env=only_here) as process:
         script = "".join(process.stdout.readline() for _ in range(5)).split("\n", 2)[2]
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         subprocess.run(["sh", "-ec", script], env=os.environ | {"PATH": path}, check=True)
