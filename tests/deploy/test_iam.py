@@ -8,6 +8,7 @@ from typing import Annotated
 
 import pytest
 from aiobotocore.client import AioBaseClient
+from aiobotocore.signers import AioRequestSigner
 from botocore.client import BaseClient
 from cfnlint.data import AdditionalSpecs
 from cfnlint.helpers import load_resource
@@ -115,10 +116,22 @@ def recorded():
 
         return call
 
+    async def signing(signer, operation, request, *arguments, sign=AioRequestSigner.sign, **options):
+        # The worker's receives and deletes skip the client's methods, but everything is signed.
+        if signer.signing_name == "sqs":
+            calls.append(("sqs", operation, json.loads(request.data)))
+        return await sign(signer, operation, request, *arguments, **options)
+
+    def lean(sqs, action, at, params, original=LeanSqs.call):
+        calls.append(("sqs", action.title().replace("_", ""), {"QueueUrl": at.address}))
+        return original(sqs, action, at, params)
+
     used = set()
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(AioRequestSigner, "sign", signing)
         for client in (BaseClient, AioBaseClient):
             patch.setattr(client, "_make_api_call", recording(client._make_api_call))
+        patch.setattr(LeanSqs, "call", lean)
         yield used
     used.update(need for call in calls for need in needs(*call))
 
