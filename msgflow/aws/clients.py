@@ -5,10 +5,12 @@ so `run_blocking` runs them without an event loop.
 """
 
 import asyncio
+import contextvars
 import os
 import threading
 import time
-from collections.abc import Coroutine, Mapping
+from collections.abc import Coroutine, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from typing import Any, Protocol, TypeVar
 
@@ -24,7 +26,7 @@ _CONFIG = {
     "tcp_keepalive": True,
     "retries": {"mode": "standard"},
     "max_pool_connections": 100,
-    "user_agent": "msgflow",  # Without one, botocore builds its own twice for every request.
+    "user_agent_extra": "msgflow",
 }
 
 
@@ -35,6 +37,9 @@ class Aws(Protocol):
     async def region(self) -> str: ...
 
     async def sleep(self, seconds: float) -> None: ...
+
+    async def together(self, work: Sequence[Coroutine[Any, Any, None]]) -> None:
+        """Run coroutines over this `Aws` side by side."""
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -105,6 +110,18 @@ class BlockingAws:
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)  # noqa: ASYNC251
 
+    async def together(self, work: Sequence[Coroutine[Any, Any, None]]) -> None:
+        # Python starts no pool once the main thread has ended, as in an atexit hook.
+        if len(work) == 1 or not threading.main_thread().is_alive():
+            for coroutine in work:
+                await coroutine
+            return
+        pool = ThreadPoolExecutor(len(work), "msgflow-send")
+        running = [pool.submit(contextvars.copy_context().run, run_blocking, coroutine) for coroutine in work]
+        pool.shutdown(wait=False)
+        for future in running:
+            future.result()
+
     def close(self) -> None:
         with self._lock:
             while self._clients:
@@ -155,6 +172,9 @@ class AsyncAws:
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
+
+    async def together(self, work: Sequence[Coroutine[Any, Any, None]]) -> None:
+        await asyncio.gather(*work)
 
     async def close(self) -> None:
         self._clients.clear()

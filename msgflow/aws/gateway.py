@@ -8,7 +8,7 @@ from msgflow.aws.clients import Aws, Json
 from msgflow.aws.directory import Directory
 from msgflow.aws.errors import AwsError
 from msgflow.aws.payloads import Pointer
-from msgflow.aws.plan import Refusal, SendPlan
+from msgflow.aws.plan import Refusal, SendPlan, in_streams
 from msgflow.aws.wire import Packet
 from msgflow.core import telemetry
 from msgflow.core.errors import PublishError, Reject
@@ -58,19 +58,19 @@ class Gateway:
                 raise Reject(f"The payload {where} does not exist. It may have expired.") from None
             raise
 
-    async def plan(self, packets: Sequence[Packet]) -> SendPlan:
-        """The packets must have one destination."""
-        to = packets[0].to
-        return SendPlan(packets, await self.directory.max_bytes(to) if to.kind == "topic" else limits.QUEUE_BYTES)
-
-    async def send(self, packets: Sequence[Packet]) -> dict[int, str]:
+    async def send(self, packets: Sequence[Packet], *, streams: int = 1) -> dict[int, str]:
         """Send to one destination. Returns the unsent by index, with the cause for those that were tried."""
-        plan = await self.plan(packets)
-        await self.drive(plan, packets)
-        return plan.unsent
+        to = packets[0].to
+        batch_bytes = await self.directory.max_bytes(to) if to.kind == "topic" else limits.QUEUE_BYTES
+        plans = [SendPlan(packets, stream, batch_bytes) for stream in in_streams(packets, streams)]
+        try:
+            await self.aws.together([self._follow(plan, packets) for plan in plans])
+        finally:
+            for plan in plans:
+                plan.stopped = True  # Ctrl-C reaches only this thread.
+        return dict(sorted(item for plan in plans for item in plan.unsent.items()))
 
-    async def drive(self, plan: SendPlan, packets: Sequence[Packet]) -> None:
-        """Send batches until the plan has none ready. Several drivers may share a plan."""
+    async def _follow(self, plan: SendPlan, packets: Sequence[Packet]) -> None:
         while batch := plan.take():
             if pause := plan.pause_before(batch):
                 await self.aws.sleep(pause)

@@ -1,6 +1,6 @@
 """Decides what goes into each batch of a send, and what to do about the entries that fail. No I/O."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -16,23 +16,36 @@ class Refusal:
     final: bool
 
 
+def in_streams(packets: Sequence[Packet], most: int) -> list[list[int]]:
+    """The packets' indices, in streams that can be sent side by side because each key stays in one."""
+    keys: dict[str | int, int] = {}
+    streams = defaultdict[int, list[int]](list)
+    for index, packet in enumerate(packets):
+        number = keys.setdefault(packet.group or index, len(keys))
+        streams[number // BATCH_ENTRIES % most].append(index)  # Ten keys can fill a batch, even on FIFO.
+    return list(streams.values())
+
+
 class SendPlan:
-    """Packets for one destination.
+    """One stream of packets for one destination, sent a batch at a time.
 
     A batch can fail in part, and AWS then keeps the later entries. So on FIFO only one message of a group is
     ever under way, and when that fails for good the rest of the group stays unsent.
     """
 
-    def __init__(self, packets: Sequence[Packet], batch_bytes: int) -> None:
+    def __init__(self, packets: Sequence[Packet], stream: Sequence[int], batch_bytes: int) -> None:
         self._packets = packets
         self._batch_bytes = batch_bytes
         self._failures = Counter[int]()
         self._ready = deque[int]()
         self._successor: dict[int, int] = {}
-        self.unsent = dict.fromkeys(range(len(packets)), "")
+        self.stopped = False
+        """No further batch begins. Another thread may set it."""
+        self.unsent = dict.fromkeys(stream, "")
         """By index, with the cause for those that were tried."""
         last: dict[str | None, int] = {}
-        for index, packet in enumerate(packets):
+        for index in stream:
+            packet = packets[index]
             if packet.to.fifo and packet.group in last:
                 self._successor[last[packet.group]] = index
             else:
@@ -40,10 +53,10 @@ class SendPlan:
             last[packet.group] = index
 
     def take(self) -> list[int]:
-        """The next batch, empty if nothing can go now. Several batches may be under way at once."""
+        """The next batch, which is empty at the end."""
         batch: list[int] = []
         room = self._batch_bytes
-        while self._ready and len(batch) < BATCH_ENTRIES:
+        while self._ready and len(batch) < BATCH_ENTRIES and not self.stopped:
             room -= self._packets[self._ready[0]].size
             if room < 0 and batch:
                 break
@@ -69,5 +82,4 @@ class SendPlan:
     def abandon(self, batch: Sequence[int], cause: str) -> None:
         """A whole call failed, after the SDK's own retries. Further calls would only fail as slowly."""
         self.unsent.update(dict.fromkeys(batch, cause))
-        self._ready.clear()
-        self._successor.clear()
+        self.stopped = True

@@ -1,6 +1,5 @@
 """Publishing from outside a handler."""
 
-import asyncio
 import uuid
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
@@ -17,16 +16,15 @@ from msgflow.core.message import Message
 from msgflow.core.resources import Queue, Topic, prefixed
 from msgflow.core.time import Duration
 
-_PARALLEL_BATCHES = 8
+_STREAMS = 10
 
 
 class Publishing:
     """What both publishers do. Every message is checked before the first is sent."""
 
-    def __init__(self, aws: Aws, bucket: str | None, *, parallel: bool = False) -> None:
+    def __init__(self, aws: Aws, bucket: str | None) -> None:
         self._gateway = Gateway(aws)
         self._bucket = options.bucket(bucket)
-        self._parallel = parallel
 
     async def publish(
         self,
@@ -54,19 +52,15 @@ class Publishing:
             return
         try:
             packets = await self._gateway.fit(packets, self._bucket and prefixed(self._bucket))
-            plan = await self._gateway.plan(packets)
+            unsent = await self._gateway.send(packets, streams=_STREAMS)
         except (AwsError, PublishError) as error:
             raise PublishError(str(error), unsent=ids) from error
-        if self._parallel and len(packets) > 1:
-            await asyncio.gather(*(self._gateway.drive(plan, packets) for _ in range(_PARALLEL_BATCHES)))
-        else:
-            await self._gateway.drive(plan, packets)
-        if plan.unsent:
-            cause = next(cause for cause in plan.unsent.values() if cause)
+        if unsent:
+            cause = next(cause for cause in unsent.values() if cause)
             raise PublishError(
-                f"{len(plan.unsent)} of {len(ids)} messages were not confirmed. {cause}",
-                sent=[id for index, id in enumerate(ids) if index not in plan.unsent],
-                unsent=[ids[index] for index in plan.unsent],
+                f"{len(unsent)} of {len(ids)} messages were not confirmed. {cause}",
+                sent=[id for index, id in enumerate(ids) if index not in unsent],
+                unsent=[ids[index] for index in unsent],
             )
 
 
@@ -116,7 +110,7 @@ class AsyncPublisher:
     def __init__(self, *, session: Any = None, payload_bucket: str | None = None) -> None:
         _check_session(session, "aioboto3")
         self._aws = AsyncAws(session)
-        self._publishing = Publishing(self._aws, payload_bucket, parallel=True)
+        self._publishing = Publishing(self._aws, payload_bucket)
 
     async def publish(
         self,

@@ -4,26 +4,26 @@ import asyncio
 import math
 import time
 
-from msgflow.aws.clients import Aws
 from msgflow.aws.directory import Location
 from msgflow.aws.errors import AwsError, SetupError
+from msgflow.aws.lean import LeanSqs
 from msgflow.aws.limits import BATCH_ENTRIES
 from msgflow.aws.wire import Delivery
 from msgflow.core.errors import Outage
 from msgflow.core.text import shorten
 from msgflow.pipeline.pipeline import Pipeline
 from msgflow.pipeline.routing import Route
-from msgflow.worker.demand import LANE_KEEPS, Demand, needs_single_receives
+from msgflow.worker.demand import Demand, needs_single_receives
 from msgflow.worker.lanes import Lanes
-from msgflow.worker.receipts import Pulse, Receipts
+from msgflow.worker.pulse import Pulse
+from msgflow.worker.receipts import Receipts
 from msgflow.worker.slots import Floor, Slots
 from msgflow.worker.tasks import Tasks, Warnings, log
+from msgflow.worker.watchdog import Watchdog
 
 _POLL_MARGIN = 3
 _MAX_PAUSE = 20
 _TICK = 0.25
-_SLOW_LANE = 1
-_STUCK = 10
 
 
 class Consumer:
@@ -32,23 +32,22 @@ class Consumer:
         pipeline: Pipeline,
         route: Route,
         at: Location,
-        aws: Aws,
-        renewals: Aws,
+        sqs: LeanSqs,
+        renewals: LeanSqs,
         floor: Floor,
         poll_seconds: int,
     ) -> None:
         queue = route.queue
         self.pipeline, self.route = pipeline, route
-        self._at, self._aws, self._poll_seconds = at, aws, poll_seconds
+        self._at, self._sqs, self._poll_seconds = at, sqs, poll_seconds
         self._slots = Slots(queue.concurrency, floor)
         self._demand = Demand(queue.concurrency, queue.fifo)
-        self.receipts = Receipts(at, queue.visibility, aws, renewals, self._pump)
+        self.receipts = Receipts(at, queue.visibility, sqs, renewals, self._pump)
         self.lanes = Lanes(pipeline, route, self._slots, self.receipts.settle, self._on_outage, self._on_free)
         self._polls, self._chores = Tasks(), Tasks()
         self.polling = 0
         self._dry = False
-        self._free_at = time.monotonic()
-        self._warnings, self._rare_warnings = Warnings(10), Warnings(300)
+        self._warnings = Warnings(10)
         self._batch = BATCH_ENTRIES
         self._poll_failures = 0
         self._pulse = Pulse(2 * _TICK)
@@ -69,7 +68,7 @@ class Consumer:
                 *(self.route.name, limit, "Raise it to 1000." if limit < 1000 else "Allow fewer attempts."),
             )
         self._chores.start(self.receipts.keep_renewing())
-        self._chores.start(self._watch_lanes())
+        self._chores.start(self._keep_watch())
         self._pump()
 
     async def stop(self, grace: float) -> None:
@@ -135,7 +134,6 @@ class Consumer:
         # The first poll does not wait, so that a missing permission shows at once.
         wait = self._poll_seconds if self.refused.done() else 0
         params = {
-            "QueueUrl": self._at.address,
             "MaxNumberOfMessages": self._batch,
             "WaitTimeSeconds": wait,
             "VisibilityTimeout": self.route.queue.visibility,
@@ -145,7 +143,7 @@ class Consumer:
         asked = time.monotonic()
         try:
             async with asyncio.timeout(wait + _POLL_MARGIN):
-                reply = await self._aws.call("sqs", "receive_message", params, self._at.region)
+                reply = await self._sqs.call("receive_message", self._at, params)
         except TimeoutError:
             raise AwsError(f"SQS did not answer a poll within {wait + _POLL_MARGIN} s.") from None
         # If this process was frozen while the reply waited, the deliveries are older than they look.
@@ -190,37 +188,12 @@ class Consumer:
         self._slots.grant()
         self._pump()
 
-    def _check_stuck(self, now: float) -> None:
-        """Threads cannot be stopped, so when timed-out ones fill every slot, other workers must take the messages."""
-        if self._slots.kept < self._slots.size:
-            self._free_at = now
-            self._pump()
-        elif now - self._free_at > _STUCK:
-            self.problem = (
-                f"{self.route.name}: every slot has a handler that hangs past its timeout. Restart the worker."
-            )
-            self._rare_warnings.warn("stuck", self.problem)
-            self._slots.turn_away()
-
-    async def _watch_lanes(self) -> None:
-        """Make room when slow keys fill the buffer while slots sit idle."""
+    async def _keep_watch(self) -> None:
+        watchdog, receipts = Watchdog(self.route, self._slots, self.lanes), self.receipts
         while True:
             await asyncio.sleep(_TICK)
-            slots, receipts, now = self._slots, self.receipts, self._pulse.beat()
-            self._check_stuck(now)
-            if slots.paused or not slots.free:
-                continue
-            crowded = self._demand.is_full(receipts.count, receipts.bytes, slots.seconds)
-            for key, lane in self.lanes.open.items():
-                pace, waiting = max(lane.pace, now - lane.began), len(lane.waiting)
-                if waiting <= LANE_KEEPS or waiting * pace < _SLOW_LANE:
-                    continue
-                if waiting * 2 >= receipts.count:
-                    self._rare_warnings.warn(
-                        "hot",
-                        f"{self.route.name}: the hot key {shorten(key, 200)} has most of the messages while "
-                        f"{slots.free} of {slots.size} slots are idle. A key runs one at a time; use a finer one.",
-                    )
-                if crowded and not self.route.queue.fifo:
-                    keep = max(LANE_KEEPS, int(_SLOW_LANE / pace))  # Enough to stay busy until the rest return.
-                    self.lanes.shed(lane, keep, keep * pace)
+            now = self._pulse.beat()
+            self.problem = watchdog.check_stuck(now) or self.problem
+            self._pump()  # A hung handler may have given its slot back.
+            crowded = self._demand.is_full(receipts.count, receipts.bytes, self._slots.seconds)
+            watchdog.check_slow_keys(now, receipts.count, crowded=crowded)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from msgflow.aws.clients import AsyncAws
 from msgflow.aws.gateway import Gateway
+from msgflow.aws.lean import LeanSqs
 from msgflow.core.errors import ConfigError, Outage
 from msgflow.core.resources import destination_of
 from msgflow.core.spec import AppSpec
@@ -29,9 +30,8 @@ class Engine:
     def __init__(self, runner: Runner, clock: Clock) -> None:
         # Everything sent was checked against the limits already, so the SDK need not spend CPU on that.
         self.aws = AsyncAws(parameter_validation=False, max_pool_connections=200, read_timeout=10)
-        # Polls, renewals and deletes repeat on their own terms, which depend on how much visibility is left.
-        self.queues = self.aws.sibling(retries={"total_max_attempts": 1}, read_timeout=30)
-        self.renewals = self.queues.sibling()
+        self.queues = LeanSqs(self.aws.sibling(read_timeout=30))
+        self.renewals = LeanSqs(self.aws.sibling(read_timeout=30))
         self.gateway = Gateway(self.aws)
         self.runtime = Runtime(BatchingTransport(self.gateway), runner, clock, Random())
 

@@ -1,7 +1,6 @@
 """Per key, one at a time and in order; across keys, in parallel."""
 
 import asyncio
-import logging
 import math
 import time
 from collections import deque
@@ -19,9 +18,8 @@ from msgflow.pipeline.report import count
 from msgflow.pipeline.routing import Job, Route
 from msgflow.worker.receipts import Receipt
 from msgflow.worker.slots import Slots, SlotTurn
-from msgflow.worker.tasks import Tasks
+from msgflow.worker.tasks import Tasks, log
 
-log = logging.getLogger("msgflow")
 Settle = Callable[[Receipt, int | None], Awaitable[None]]
 _OUTAGE_TRIES = 3
 _RELEASED = Outcome("released", hide=0)

@@ -1,6 +1,7 @@
 """A worker as a whole process: signals, logging and the exit."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -12,6 +13,8 @@ from msgflow.worker.tasks import log
 from msgflow.worker.worker import Worker
 
 _OVERTIME = 4  # Seconds past the grace period, in which the last deletes and hand-backs go out.
+# At Python's default, the collector walks the messages in flight again and again, for a third of our CPU time.
+_GC_THRESHOLD = 10_000
 
 
 def run_process(worker: Worker, *, on_stop: Callable[[], None] | None = None) -> None:
@@ -21,6 +24,8 @@ def run_process(worker: Worker, *, on_stop: Callable[[], None] | None = None) ->
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
         log.addHandler(handler)
         log.setLevel(log.level or logging.INFO)
+    if 0 < gc.get_threshold()[0] < _GC_THRESHOLD:
+        gc.set_threshold(_GC_THRESHOLD)
     signalled, ended = threading.Event(), threading.Event()
 
     def on_signal(number: int, _: object) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from msgflow.aws.clients import Aws
 from msgflow.aws.directory import Location
 from msgflow.aws.errors import AwsError
+from msgflow.aws.lean import Action, LeanSqs
 from msgflow.aws.limits import BATCH_ENTRIES
 from msgflow.aws.wire import Delivery
 from msgflow.core.resources import MAX_HIDDEN
@@ -38,37 +38,17 @@ class Receipt:
         return time.monotonic() >= self.hidden_until
 
 
-class Pulse:
-    """Notices when the process did not run: stopped, swapped out or starved. It must beat more often than `gap`."""
-
-    def __init__(self, gap: float) -> None:
-        self._gap = gap
-        self._last = time.monotonic()
-        self._froze = self._thawed = -math.inf
-
-    def beat(self) -> float:
-        now = time.monotonic()
-        if now - self._last > self._gap:
-            self._froze = self._froze if self._last - self._thawed < self._gap else self._last
-            self._thawed = now
-        self._last = now
-        return now
-
-    def earliest_arrival(self) -> float:
-        """Of a reply that is read only now."""
-        now = self.beat()
-        return self._froze if now - self._thawed < self._gap else now
-
-
 _Entry = tuple[Receipt, int | None]
 
 
 class Receipts:
     """One queue's. Renewals go through `renewals`, whose connections nothing else can use up."""
 
-    def __init__(self, at: Location, visibility: int, aws: Aws, renewals: Aws, on_settled: Callable[[], None]) -> None:
+    def __init__(
+        self, at: Location, visibility: int, sqs: LeanSqs, renewals: LeanSqs, on_settled: Callable[[], None]
+    ) -> None:
         self._at, self._visibility = at, visibility
-        self._aws, self._renewals = aws, renewals
+        self._sqs, self._renewals = sqs, renewals
         self._on_settled = on_settled
         self._tasks = Tasks()
         self._warnings = Warnings(10)
@@ -137,7 +117,7 @@ class Receipts:
             if failures:
                 await asyncio.sleep(0.025 * 2**failures)
             capped = [(receipt, hide and _within_cap(receipt, hide)) for receipt, hide in entries]
-            results = await self._call(self._aws, capped, min(_CALL_SECONDS, 2 + failures))
+            results = await self._call(self._sqs, capped, min(_CALL_SECONDS, 2 + failures))
             undecided = []
             for entry, result in zip(entries, results, strict=True):
                 if result is None and failures + 1 < _TRIES:
@@ -155,9 +135,9 @@ class Receipts:
         if receipt.settled and not receipt.settled.done():
             receipt.settled.set_result(None)
 
-    async def _call(self, aws: Aws, entries: Sequence[_Entry], timeout: float) -> list[bool | None]:
+    async def _call(self, sqs: LeanSqs, entries: Sequence[_Entry], timeout: float) -> list[bool | None]:
         """For each entry: True if it was done, False if the handle is dead, None if it is worth another try."""
-        action = "delete_message_batch" if entries[0][1] is None else "change_message_visibility_batch"
+        action: Action = "delete_message_batch" if entries[0][1] is None else "change_message_visibility_batch"
         batch: list[dict[str, Any]] = [
             {"Id": str(index), "ReceiptHandle": receipt.delivery.receipt}
             | ({} if seconds is None else {"VisibilityTimeout": seconds})
@@ -166,7 +146,7 @@ class Receipts:
         results: list[bool | None] = [None] * len(entries)
         try:
             async with asyncio.timeout(timeout):
-                reply = await aws.call("sqs", action, {"QueueUrl": self._at.address, "Entries": batch}, self._at.region)
+                reply = await sqs.call(action, self._at, {"Entries": batch})
         except (AwsError, TimeoutError) as error:
             self._warnings.warn(action, str(error) or f"SQS did not answer {action} within {timeout:g} s.")
             return results

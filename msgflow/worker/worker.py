@@ -105,7 +105,7 @@ class Worker:
             lanes = {}
             for name, route in pipeline.routes.items():
                 at = await engine.gateway.directory.locate(route.facts.queue)
-                await engine.renewals.client("sqs", at.region)  # Now, and not when a renewal is urgent.
+                await engine.renewals.prepare(at.region)  # Now, and not when a renewal is urgent.
                 consumer = Consumer(pipeline, route, at, engine.queues, engine.renewals, floor, self._poll_seconds)
                 self.consumers.append(consumer)
                 lanes[name] = consumer.lanes

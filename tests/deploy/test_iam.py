@@ -122,16 +122,11 @@ def recorded():
             calls.append(("sqs", operation, json.loads(request.data)))
         return await sign(signer, operation, request, *arguments, **options)
 
-    def lean(sqs, action, at, params, original=LeanSqs.call):
-        calls.append(("sqs", action.title().replace("_", ""), {"QueueUrl": at.address}))
-        return original(sqs, action, at, params)
-
     used = set()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(AioRequestSigner, "sign", signing)
         for client in (BaseClient, AioBaseClient):
             patch.setattr(client, "_make_api_call", recording(client._make_api_call))
-        patch.setattr(LeanSqs, "call", lean)
         yield used
     used.update(need for call in calls for need in needs(*call))
 

@@ -147,7 +147,7 @@ async def test_many_slow_keys_leave_the_idle_slots_to_others(referee):
 
 
 async def test_a_worker_whose_slots_all_hang_says_so_and_hands_back_the_rest(aws, monkeypatch):
-    monkeypatch.setattr("msgflow.worker.consumer._STUCK", 0)
+    monkeypatch.setattr("msgflow.worker.watchdog._STUCK", 0)
     queue, app, release = Queue("inbox", concurrency=1, visibility=600), App("app"), threading.Event()
 
     @app.handler(queue, timeout=0.05, retry=Retry(1))

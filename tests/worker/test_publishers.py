@@ -1,9 +1,15 @@
 import json
+import signal
+import subprocess
+import sys
+import threading
 
+import boto3
 import pytest
 
 from msgflow import App, AsyncPublisher, Message, Publisher, PublishError, Queue, Topic
 from tests.support.orders import Paid, Ping, deploy
+from tests.support.workers import ROOT
 
 topic, fifo_topic = Topic("news"), Topic("news.fifo")
 standard, fifo = Queue("inbox", subscribe=[topic]), Queue("inbox.fifo", subscribe=[fifo_topic])
@@ -124,3 +130,49 @@ def test_a_queue_can_be_named_by_url_or_arn_and_can_delay(server):
         publisher.publish(Topic("arn:aws:sns:us-east-1:123456789012:news"), Ping(n=3))
     assert bodies(server, "inbox") == [{"n": 1}, {"n": 2}, {"n": 3}]
     assert server.stats()["delays"] == [30]
+
+
+def sending(before_each_batch):
+    def hook(**_):
+        before_each_batch()
+
+    session = boto3.Session()
+    session.events.register("before-call.sqs.SendMessageBatch", hook)
+    return Publisher(session=session)
+
+
+@pytest.mark.parametrize("target", [standard, fifo], ids=repr)
+def test_the_blocking_publisher_sends_side_by_side_and_each_key_in_order(server, target):
+    three_at_once = threading.Barrier(3, timeout=30)
+    with sending(three_at_once.wait) as publisher:
+        publisher.publish_many(target, [Paid(order=str(key), n=n) for n in range(5) for key in range(30)])
+    stored = bodies(server, target.name)
+    for key in range(30):
+        assert [body["n"] for body in stored if body["order"] == str(key)] == list(range(5))
+
+
+def test_publish_many_works_while_python_exits(server):
+    script = """if True:
+        import atexit
+        from msgflow import Publisher, Queue
+        from tests.support.orders import Ping
+        publisher = Publisher()
+        publisher.publish(Queue("inbox"), Ping())
+        atexit.register(publisher.publish_many, Queue("inbox"), [Ping()] * 30)
+    """
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+    assert len(server.peek("inbox")) == 31
+
+
+def test_ctrl_c_ends_publish_many_after_the_batches_under_way(server):
+    interrupted = threading.Event()
+    both = threading.Barrier(2, lambda: interrupted.is_set() or signal.pthread_kill(main, signal.SIGINT), timeout=30)
+    main = threading.get_ident()
+    with sending(lambda: (both.wait(), interrupted.wait(30))) as publisher:
+        with pytest.raises(KeyboardInterrupt):
+            publisher.publish_many(standard, [Paid(order=str(key)) for _ in range(5) for key in range(20)])
+        interrupted.set()
+        for thread in threading.enumerate():
+            if thread.name.startswith("msgflow-send"):
+                thread.join()
+    assert len(server.peek("inbox")) == 20

@@ -1,0 +1,50 @@
+"""Looks after a queue's slots: when hung handlers have taken them all, and when slow keys leave them idle."""
+
+import time
+
+from msgflow.core.text import shorten
+from msgflow.pipeline.routing import Route
+from msgflow.worker.demand import LANE_KEEPS
+from msgflow.worker.lanes import Lanes
+from msgflow.worker.slots import Slots
+from msgflow.worker.tasks import Warnings
+
+_SLOW_LANE = 1
+_STUCK = 10
+
+
+class Watchdog:
+    def __init__(self, route: Route, slots: Slots, lanes: Lanes) -> None:
+        self._route, self._slots, self._lanes = route, slots, lanes
+        self._warnings = Warnings(300)
+        self._free_at = time.monotonic()
+
+    def check_stuck(self, now: float) -> str | None:
+        """Threads cannot be stopped, so when timed-out ones fill every slot, other workers must take the messages."""
+        if self._slots.kept < self._slots.size:
+            self._free_at = now
+        if now - self._free_at <= _STUCK:
+            return None
+        problem = f"{self._route.name}: every slot has a handler that hangs past its timeout. Restart the worker."
+        self._warnings.warn("stuck", problem)
+        self._slots.turn_away()
+        return problem
+
+    def check_slow_keys(self, now: float, messages: int, *, crowded: bool) -> None:
+        """Make room when slow keys fill the buffer while slots sit idle."""
+        slots = self._slots
+        if slots.paused or not slots.free:
+            return
+        for key, lane in self._lanes.open.items():
+            pace, waiting = max(lane.pace, now - lane.began), len(lane.waiting)
+            if waiting <= LANE_KEEPS or waiting * pace < _SLOW_LANE:
+                continue
+            if waiting * 2 >= messages:
+                self._warnings.warn(
+                    "hot",
+                    f"{self._route.name}: the hot key {shorten(key, 200)} has most of the messages while "
+                    f"{slots.free} of {slots.size} slots are idle. A key runs one at a time; use a finer one.",
+                )
+            if crowded and not self._route.queue.fifo:
+                keep = max(LANE_KEEPS, int(_SLOW_LANE / pace))  # Enough to stay busy until the rest return.
+                self._lanes.shed(lane, keep, keep * pace)
