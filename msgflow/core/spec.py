@@ -7,7 +7,7 @@ from typing import Any
 
 from msgflow.core.context import Context
 from msgflow.core.handler import Signature
-from msgflow.core.resources import Queue, Topic
+from msgflow.core.resources import Queue, Topic, prefixed
 from msgflow.core.retry import Retry
 from msgflow.core.store import Store
 from msgflow.core.versions import Latest, Sequential
@@ -39,6 +39,11 @@ class AppSpec:
     payload_bucket: str | None
     handlers: tuple[Handler, ...] = ()
     middleware: tuple[Middleware, ...] = ()
+
+    @property
+    def bucket(self) -> str | None:
+        """The payload bucket's name on AWS."""
+        return self.payload_bucket and prefixed(self.payload_bucket)
 
     @property
     def queues(self) -> tuple[Queue, ...]:

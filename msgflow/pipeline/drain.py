@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from msgflow.aws import copies
 from msgflow.core.errors import Conflict
 from msgflow.pipeline import order, verdicts
 from msgflow.pipeline.causes import Cause
@@ -12,7 +11,8 @@ from msgflow.pipeline.ports import Turn
 from msgflow.pipeline.records import NEVER, Held, Line
 from msgflow.pipeline.report import report
 from msgflow.pipeline.routing import Job
-from msgflow.pipeline.step import RunFactory, Step
+from msgflow.pipeline.run import RunFactory
+from msgflow.pipeline.step import Step
 from msgflow.pipeline.verdicts import Busy
 from msgflow.pipeline.work import Records, Row, Work
 
@@ -81,8 +81,6 @@ class Drain:
             "held. Publish or redrive what is missing, or give it up with `msgflow held skip`."
         )
         verdict = verdicts.Dead(replace(verdicts.dead(job, Cause("gap", error), 0, now).failure, blocking=False))
-        copy = copies.dead_copy(
-            job.letter, job.route.facts.dlq, job.route.facts.dlq_max_bytes, job.key, verdict.failure
-        )
+        copy = job.dead_copy(verdict.failure)
         await work.save({row: replace(line, reported=True, outbox=(copy,), lease=work.lease())})
         report(job, verdict, 0)

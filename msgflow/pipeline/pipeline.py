@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections import OrderedDict
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,24 +10,22 @@ from msgflow.aws import copies, wire
 from msgflow.aws.limits import QueueFacts
 from msgflow.aws.wire import Delivery, Stamp
 from msgflow.core.errors import Outage, Reject
-from msgflow.core.resources import Queue, prefixed
+from msgflow.core.resources import Queue
 from msgflow.core.spec import AppSpec
 from msgflow.core.store import Address
-from msgflow.pipeline import verdicts
 from msgflow.pipeline.causes import Cause
 from msgflow.pipeline.drain import Drain
-from msgflow.pipeline.ports import Interrupted, Outcome, Runtime, Turn
+from msgflow.pipeline.ports import Outcome, Runtime, Turn
 from msgflow.pipeline.records import Held, Line, Listing
 from msgflow.pipeline.report import report, say
 from msgflow.pipeline.routing import Job, Route
-from msgflow.pipeline.run import Effects, Run
+from msgflow.pipeline.run import Run
 from msgflow.pipeline.step import Step
-from msgflow.pipeline.verdicts import Again, Busy, Dead, Done, Tally, Verdict
+from msgflow.pipeline.storeless import Storeless
+from msgflow.pipeline.verdicts import Again, Busy, Dead, Done, Verdict
 from msgflow.pipeline.work import Records, Row
 
-_TALLIES_KEPT = 50_000
 _PAGE = 100
-_HANDLED = Done("handled")
 
 
 class Pipeline:
@@ -41,7 +38,7 @@ class Pipeline:
         self._resources = resources
         self._records = app.store and Records(app.name, app.store, runtime)
         self._drain = self._records and Drain(self._records, self._run, self._revive)
-        self._tallies = OrderedDict[str, Tally]()
+        self._storeless = Storeless(runtime, self._run)
 
     def open(self, route: Route, delivery: Delivery) -> Job:
         """Decode without I/O. A job with a `pointer` is not complete until it is fetched."""
@@ -50,9 +47,8 @@ class Pipeline:
     async def fetch(self, job: Job) -> Job:
         if job.pointer is None:
             return job
-        bucket = self.app.payload_bucket and prefixed(self.app.payload_bucket)
         try:
-            if job.pointer.s3BucketName != bucket:
+            if job.pointer.s3BucketName != self.app.bucket:
                 where = job.pointer.s3BucketName[:100]
                 raise Reject(f"The body is in the S3 bucket {where!r}. To read it, make that the app's payload_bucket.")
             return job.route.decode(job.letter, await self._runtime.transport.fetch(job.pointer))
@@ -65,20 +61,21 @@ class Pipeline:
             return Outcome("waiting")
         job = await self.fetch(job)
         if (job.ignored or stamp.tombstone) and not job.route.blocks:
-            verdict, attempt = Done("ignored"), stamp.attempt
-            report(job, verdict, attempt)
-            return Outcome(verdict.name)
+            return await self._settle(job, Done("ignored"), stamp.attempt)
         if not (self._records and self._drain):
-            return await self._settle(job, *await self._without_store(job, turn))
+            outcome = await self._settle(job, *await self._storeless.take(job, turn))
+            if outcome.hide is None:
+                self._storeless.forget(job)
+            return outcome
         step = Step(self._records, self._run, turn, job)
-        taken = await step.take()
-        if isinstance(taken, Done):
-            report(job, taken, step.attempt)
+        verdict = await step.take()
+        if isinstance(verdict, Done):
+            report(job, verdict, step.attempt)  # Before the held messages that it sets free.
             await self._drain.after(step, turn)
-            return Outcome(taken.name)
-        if isinstance(taken, Again | Dead):
+            return Outcome(verdict.name)
+        if isinstance(verdict, Again | Dead):
             await self._drain.after(step, turn)
-        return await self._settle(job, taken, step.attempt)
+        return await self._settle(job, verdict, step.attempt)
 
     async def postpone(self, job: Job, seconds: int) -> Outcome:
         """Put off a message that nobody has claimed. It spends no attempt, nor the last of SQS's receives."""
@@ -100,9 +97,7 @@ class Pipeline:
 
     async def read_line(self, listing: Listing) -> Row[Line]:
         assert self._records
-        row = Row(Address(listing.partition, "-"), Line(listing.kind, listing.key))
-        await self._records.load([row])
-        return row
+        return await self._records.read(Address(listing.partition, "-"), Line(listing.kind, listing.key))
 
     async def sweep(self, listing: Listing, turn: Turn) -> None:
         assert self._drain
@@ -111,62 +106,34 @@ class Pipeline:
     async def probe(self) -> None:
         """Raises Outage while the store does not answer."""
         if self._records:
-            await self._records.load([Row(self._records.at.entity("probe"), Line("entity", ""))])
-
-    async def _without_store(self, job: Job, turn: Turn) -> tuple[Verdict, int]:
-        sqs_id, clock, random = job.letter.delivery.sqs_id, self._runtime.clock, self._runtime.random
-        tally = self._tallies.get(sqs_id) or Tally.of(job.letter.stamp)
-        async with turn.slot():
-            verdict = verdicts.without_running(job, tally, clock.now(), random.random())
-            try:
-                if verdict is None:
-                    await self._run(turn, job, tally.attempt, job.id, None).execute(self._send)
-                    self._tallies.pop(sqs_id, None)
-                    return _HANDLED, tally.attempt
-            except (Outage, Interrupted):
-                raise
-            except Exception as error:
-                verdict = verdicts.after_error(job, tally, error, clock.now(), random.random())
-        self._tallies[sqs_id] = verdict.tally
-        self._tallies.move_to_end(sqs_id)
-        if len(self._tallies) > _TALLIES_KEPT:
-            self._tallies.popitem(last=False)
-        return verdict, tally.attempt
-
-    async def _send(self, effects: Effects) -> None:
-        if effects.packets:
-            await self._runtime.transport.send(effects.packets)
+            await self._records.read(self._records.at.entity("probe"), Line("entity", ""))
 
     async def _settle(self, job: Job, verdict: Verdict, attempt: int) -> Outcome:
         report(job, verdict, attempt)
-        route, delivery = job.route, job.letter.delivery
         match verdict:
             case Done(name):
                 return Outcome(name)
             case Busy(seconds, claimed):
-                seconds = max(1, math.ceil(min(seconds, 2 ** min(delivery.receives - 1, 10))))
+                seconds = max(1, math.ceil(min(seconds, 2 ** min(job.letter.delivery.receives - 1, 10))))
                 # A copy would reset the receive count, and a message that kills workers would never be stopped.
                 return Outcome("postponed", hide=seconds) if claimed else await self.postpone(job, seconds)
-            case Again(name, seconds, _, Cause("crashed")):
-                # A duplicate could kill this worker between a copy and the delete, and each time leave one more.
+            case Again(name, seconds, tally, cause):
+                # After a crash, a duplicate could kill this worker between a copy and the delete, and leave one more.
+                if job.retries_by_copy and cause.reason != "crashed":
+                    stamp = replace(job.letter.stamp, attempt=tally.attempt, deferral=tally.deferral)
+                    try:
+                        if await self._copy(job, stamp, seconds):
+                            return Outcome(name)
+                    except Outage as error:
+                        text = f"waits in its place, as its copy was not confirmed: {error}"
+                        say(logging.WARNING, job, attempt, text)
                 return Outcome(name, hide=seconds)
-            case Again(name, seconds, tally):
-                stamp = replace(job.letter.stamp, attempt=tally.attempt, deferral=tally.deferral)
-                try:
-                    copied = job.retries_by_copy and await self._copy(job, stamp, seconds)
-                except Outage as error:
-                    say(logging.WARNING, job, attempt, f"waits in its place, as its copy was not confirmed: {error}")
-                    copied = False
-                if not copied:
-                    return Outcome(name, hide=seconds)
             case Dead(failure):
-                copy = copies.dead_copy(job.letter, route.facts.dlq, route.facts.dlq_max_bytes, job.key, failure)
+                copy = job.dead_copy(failure)
                 await self._runtime.transport.send([copy])
-                name, stamp = "dead_lettered", wire.read_stamp(copy.attributes) or job.letter.stamp
-                if not stamp.failure:
+                if not (wire.read_stamp(copy.attributes) or job.letter.stamp).failure:
                     say(logging.WARNING, job, attempt, "has no room for its cause, so only this log has it")
-        self._tallies.pop(delivery.sqs_id, None)
-        return Outcome(name)
+                return Outcome("dead_lettered")
 
     async def _copy(self, job: Job, stamp: Stamp, seconds: int) -> bool:
         """Send a delayed copy, if the message has room for the stamp."""

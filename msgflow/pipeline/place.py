@@ -43,16 +43,14 @@ class Place:
         job, entity = self._job, self.entity
         if not (entity and entity.value.held and job.handler and job.handler.versions and job.version is not None):
             return False
-        twin = Row(self._records.at.held(entity.address, job.version), self._holding(job.version))
-        await self._records.load([twin])
+        twin = await self._records.read(self._records.at.held(entity.address, job.version), self._holding(job.version))
         return bool(twin.record) and not twin.value.dead
 
     async def hold_in_group(self) -> Done | None:
         assert self.group
         line, letter, at = self.group.value, self._job.letter, self._records.at
         position = (line.version or 0) + 1
-        ticket = Row(at.ticket(self.group.address, *order.identity(letter)), Ticket(0))
-        await self._records.load([ticket])
+        ticket = await self._records.read(at.ticket(self.group.address, *order.identity(letter)), Ticket(0))
         if ticket.record:
             return await self._meet_held_twin(self.group, ticket.value.position)
         line = order.counted(replace(line, version=position, lease=None), self._job.route.name, +1)
@@ -64,8 +62,7 @@ class Place:
 
     async def _meet_held_twin(self, group: Row[Line], position: int) -> Done | None:
         """A twin that has been given up will never run, so this message is no duplicate of it."""
-        twin = Row(self._records.at.held(group.address, position), self._holding(position))
-        await self._records.load([twin])
+        twin = await self._records.read(self._records.at.held(group.address, position), self._holding(position))
         if twin.record and not twin.value.dead:
             return Done("duplicate")
         if twin.record and not group.value.head:

@@ -7,10 +7,10 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 
-from msgflow.aws import payloads, wire
+from msgflow.aws import copies, payloads, wire
 from msgflow.aws.limits import QueueFacts
 from msgflow.aws.payloads import Pointer
-from msgflow.aws.wire import Letter
+from msgflow.aws.wire import Failure, Letter, Packet
 from msgflow.core import telemetry
 from msgflow.core.message import shape_of
 from msgflow.core.resources import Queue, short_name
@@ -64,6 +64,10 @@ class Job:
     def hopeless(self) -> bool:
         """No attempt could succeed, unless a later deployment knows the type."""
         return self.fault is not None and not (self._unknown and self.route.queue.on_unknown == "retry")
+
+    def dead_copy(self, failure: Failure) -> Packet:
+        facts = self.route.facts
+        return copies.dead_copy(self.letter, facts.dlq, facts.dlq_max_bytes, self.key, failure)
 
     @property
     def _unknown(self) -> bool:

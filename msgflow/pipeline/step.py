@@ -1,20 +1,19 @@
 """Takes one message as far as it can go with a store: order, claim, handle, commit."""
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from msgflow.aws import copies
 from msgflow.core.errors import Conflict, Outage, Reject
 from msgflow.pipeline import order, verdicts
 from msgflow.pipeline.causes import Cause, describe
+from msgflow.pipeline.effects import Effects
 from msgflow.pipeline.place import Place, Source
 from msgflow.pipeline.ports import Interrupted, Turn
 from msgflow.pipeline.records import NEVER, Mark
 from msgflow.pipeline.routing import Job
-from msgflow.pipeline.run import Effects, Run
+from msgflow.pipeline.run import RunFactory
 from msgflow.pipeline.verdicts import Again, Busy, Dead, Done, Tally, Verdict
 from msgflow.pipeline.work import Changes, Records, Row, Work
 
@@ -22,8 +21,6 @@ FREE_TAKEOVERS = 2
 _ROUNDS = 12
 _TALLIES_KEPT = 8
 _CRASH = Cause("crashed", "The worker died, or stalled past its lease, while it ran only this message.")
-
-RunFactory = Callable[[Turn, Job, int, str, Any], Run]
 
 
 class Step:
@@ -194,8 +191,7 @@ class Step:
             changes[place.held] = replace(place.held.value, retry_at=now + verdict.seconds)
             changes.setdefault(place.holder, place.holder.value)
         elif place.holder and place.held and isinstance(verdict, Dead):
-            facts = job.route.facts
-            copy = copies.dead_copy(job.letter, facts.dlq, facts.dlq_max_bytes, job.key, verdict.failure)
+            copy = job.dead_copy(verdict.failure)
             changes[place.held] = replace(place.held.value, dead=True)
             line = changes.get(place.holder, place.holder.value)
             changes[place.holder] = replace(line, outbox=(copy,), lease=self._work.lease(), due=now)

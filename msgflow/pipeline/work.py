@@ -95,6 +95,11 @@ class Records:
         for row, record in zip(rows, found, strict=True):
             row.read(record, self.runtime.clock.now())
 
+    async def read(self, address: Address, blank: T) -> Row[T]:
+        row = Row(address, blank)
+        await self.load([row])
+        return row
+
     async def scan(self, kind: type[T], partition: str, limit: int, after: str = "") -> list[Row[T]]:
         found = await self.runtime.runner.in_thread(partial(self.store.scan, partition, after=after, limit=limit))
         return [row_of(kind, record) for record in found]
