@@ -10,7 +10,7 @@ import os
 import threading
 import time
 from collections.abc import Coroutine, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import AsyncExitStack
 from typing import Any, Protocol, TypeVar
 
@@ -50,6 +50,23 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
         return result
     coroutine.close()
     raise RuntimeError("A coroutine over BlockingAws awaited something else.")
+
+
+def _in_thread(coroutine: Coroutine[Any, Any, None]) -> Future[None]:
+    """Not an executor, which refuses work while Python exits and keeps the process alive after Ctrl-C."""
+    future = Future[None]()
+
+    def run() -> None:
+        try:
+            future.set_result(run_blocking(coroutine))
+        except BaseException as error:
+            future.set_exception(error)
+
+    try:
+        threading.Thread(target=contextvars.copy_context().run, args=[run], name="msgflow-send", daemon=True).start()
+    except RuntimeError:  # Python 3.12 starts no thread in an atexit hook.
+        run()
+    return future
 
 
 def _new_session(sdk: Any, core_module: Any) -> Any:
@@ -111,16 +128,10 @@ class BlockingAws:
         time.sleep(seconds)  # noqa: ASYNC251
 
     async def together(self, work: Sequence[Coroutine[Any, Any, None]]) -> None:
-        # Python starts no pool once the main thread has ended, as in an atexit hook.
-        if len(work) == 1 or not threading.main_thread().is_alive():
-            for coroutine in work:
-                await coroutine
-            return
-        pool = ThreadPoolExecutor(len(work), "msgflow-send")
-        running = [pool.submit(contextvars.copy_context().run, run_blocking, coroutine) for coroutine in work]
-        pool.shutdown(wait=False)
-        for future in running:
-            future.result()
+        others = [_in_thread(coroutine) for coroutine in work[1:]]
+        await work[0]
+        for other in others:
+            other.result()
 
     def close(self) -> None:
         with self._lock:

@@ -1,5 +1,6 @@
 """Sends packets, and moves bodies to and from S3. Publishers, the worker and redrive all go through here."""
 
+import threading
 import uuid
 from collections.abc import Sequence
 
@@ -63,22 +64,25 @@ class Gateway:
         to = packets[0].to
         batch_bytes = await self.directory.max_bytes(to) if to.kind == "topic" else limits.QUEUE_BYTES
         plans = [SendPlan(packets, stream, batch_bytes) for stream in in_streams(packets, streams)]
+        stop = threading.Event()
         try:
-            await self.aws.together([self._follow(plan, packets) for plan in plans])
+            await self.aws.together([self._follow(plan, packets, stop) for plan in plans])
         finally:
-            for plan in plans:
-                plan.stopped = True  # Ctrl-C reaches only this thread.
+            stop.set()  # Ctrl-C reaches only this thread.
         return dict(sorted(item for plan in plans for item in plan.unsent.items()))
 
-    async def _follow(self, plan: SendPlan, packets: Sequence[Packet]) -> None:
+    async def _follow(self, plan: SendPlan, packets: Sequence[Packet], stop: threading.Event) -> None:
         while batch := plan.take():
             if pause := plan.pause_before(batch):
                 await self.aws.sleep(pause)
+            if stop.is_set():
+                return
             to = packets[batch[0]].to
             try:
                 reply = await self._send_batch(to, [_entry(index, packets[index]) for index in batch])
             except AwsError as error:
-                plan.abandon(batch, str(error))
+                plan.unsent.update(dict.fromkeys(batch, str(error)))
+                stop.set()  # The SDK has tried again already, so further calls would only fail as slowly.
                 return
             # Only what AWS lists as successful counts as sent.
             refusals = dict.fromkeys(batch, Refusal(f"AWS did not confirm a message to {to}.", final=False))

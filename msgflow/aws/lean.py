@@ -1,4 +1,4 @@
-"""Receives, deletes and visibility changes, at half the SDK's CPU. A worker makes two such calls per ten messages.
+"""Receives, deletes and visibility changes, with little of the SDK. A worker makes two such calls per ten messages.
 
 They are plain JSON both ways, so the SDK's walk over the service model adds nothing. Its client still chooses the
 endpoint, signs, connects and reads errors. The parts of it used here are private, and fixed by aioboto3's pin.
@@ -24,7 +24,8 @@ class LeanSqs:
     """Tries each call once. Whether to repeat it depends on how much visibility is left, which the caller knows."""
 
     def __init__(self, aws: AsyncAws) -> None:
-        self._aws = aws
+        """It has the credentials of `aws`, and connections of its own."""
+        self._aws = aws.sibling(read_timeout=30)  # Longer than a long poll.
         self._clients: dict[str | None, tuple[Any, str]] = {}
 
     async def prepare(self, region: str | None) -> tuple[Any, str]:

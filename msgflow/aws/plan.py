@@ -1,5 +1,6 @@
 """Decides what goes into each batch of a send, and what to do about the entries that fail. No I/O."""
 
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,10 +20,11 @@ class Refusal:
 def in_streams(packets: Sequence[Packet], most: int) -> list[list[int]]:
     """The packets' indices, in streams that can be sent side by side because each key stays in one."""
     keys: dict[str | int, int] = {}
+    numbers = [keys.setdefault(packet.group or index, len(keys)) for index, packet in enumerate(packets)]
+    keys_per_batch = BATCH_ENTRIES if packets[0].to.fifo else math.ceil(BATCH_ENTRIES * len(keys) / len(packets))
     streams = defaultdict[int, list[int]](list)
-    for index, packet in enumerate(packets):
-        number = keys.setdefault(packet.group or index, len(keys))
-        streams[number // BATCH_ENTRIES % most].append(index)  # Ten keys can fill a batch, even on FIFO.
+    for index, number in enumerate(numbers):
+        streams[number // keys_per_batch % most].append(index)
     return list(streams.values())
 
 
@@ -39,8 +41,6 @@ class SendPlan:
         self._failures = Counter[int]()
         self._ready = deque[int]()
         self._successor: dict[int, int] = {}
-        self.stopped = False
-        """No further batch begins. Another thread may set it."""
         self.unsent = dict.fromkeys(stream, "")
         """By index, with the cause for those that were tried."""
         last: dict[str | None, int] = {}
@@ -56,7 +56,7 @@ class SendPlan:
         """The next batch, which is empty at the end."""
         batch: list[int] = []
         room = self._batch_bytes
-        while self._ready and len(batch) < BATCH_ENTRIES and not self.stopped:
+        while self._ready and len(batch) < BATCH_ENTRIES:
             room -= self._packets[self._ready[0]].size
             if room < 0 and batch:
                 break
@@ -78,8 +78,3 @@ class SendPlan:
                 del self.unsent[index]
                 if index in self._successor:
                     self._ready.append(self._successor.pop(index))
-
-    def abandon(self, batch: Sequence[int], cause: str) -> None:
-        """A whole call failed, after the SDK's own retries. Further calls would only fail as slowly."""
-        self.unsent.update(dict.fromkeys(batch, cause))
-        self.stopped = True

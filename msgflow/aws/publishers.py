@@ -13,7 +13,7 @@ from msgflow.core import options, telemetry
 from msgflow.core.context import AttributeValues
 from msgflow.core.errors import ConfigError, PublishError
 from msgflow.core.message import Message
-from msgflow.core.resources import Queue, Topic, prefixed
+from msgflow.core.resources import Queue, Topic, is_local, prefixed
 from msgflow.core.time import Duration
 
 _STREAMS = 10
@@ -22,9 +22,10 @@ _STREAMS = 10
 class Publishing:
     """What both publishers do. Every message is checked before the first is sent."""
 
-    def __init__(self, aws: Aws, bucket: str | None) -> None:
+    def __init__(self, aws: Aws, bucket: str | None, streams: int = _STREAMS) -> None:
         self._gateway = Gateway(aws)
         self._bucket = options.bucket(bucket)
+        self._streams = streams
 
     async def publish(
         self,
@@ -52,7 +53,8 @@ class Publishing:
             return
         try:
             packets = await self._gateway.fit(packets, self._bucket and prefixed(self._bucket))
-            unsent = await self._gateway.send(packets, streams=_STREAMS)
+            # On local AWS a test should see the same order every time.
+            unsent = await self._gateway.send(packets, streams=1 if is_local() else self._streams)
         except (AwsError, PublishError) as error:
             raise PublishError(str(error), unsent=ids) from error
         if unsent:

@@ -16,7 +16,7 @@ from msgflow.core.text import printable
 if TYPE_CHECKING:
     from msgflow.aws.clients import BlockingAws
 
-FAILED, USAGE, INCOMPLETE, INTERRUPTED = 1, 2, 3, 130
+FAILED, INCOMPLETE, INTERRUPTED = 1, 3, 130  # Exit codes. click gives 2 for wrong usage.
 
 Command = Callable[..., None]
 

@@ -136,8 +136,12 @@ def destination_of(target: Queue | Topic) -> Destination:
     return Destination(target._kind, reference_of(target) if target.external else prefixed(target.name))
 
 
+def is_local() -> bool:
+    return bool(_local)
+
+
 def reference_of(resource: Queue | Topic) -> str:
-    return short_name(resource.name) if _local else resource.name
+    return short_name(resource.name) if is_local() else resource.name
 
 
 @contextmanager

@@ -38,8 +38,11 @@ class Write:
 class Runner(Protocol):
     """Where code runs that must not run on the pipeline's own loop."""
 
-    def in_thread(self, function: Callable[[], T]) -> asyncio.Future[T]:
-        """Start blocking code at once, with the caller's context variables. Cancelling does not stop it."""
+    def in_thread(self, function: Callable[[], T], threads: int | None = None) -> asyncio.Future[T]:
+        """Start blocking code, with the caller's context variables. Cancelling does not stop it.
+
+        It starts at once, unless it names a number of `threads` to share with the others that name it.
+        """
 
     def on_loop(self, function: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
         """Start a coroutine on the handlers' loop. Cancelling cancels it there, without waiting."""
@@ -66,6 +69,8 @@ class Store(Protocol):
     """Methods block and are thread-safe. They connect on first use, and raise Outage when the store fails them."""
 
     remember: float
+    threads: int | None
+    """How many calls it can serve at once, if more threads would only wait and cost CPU."""
 
     def check(self, session_class: type | None) -> None:
         """Without I/O, raise ConfigError unless handlers can have this Session class or, for None, `dynamo_write`."""

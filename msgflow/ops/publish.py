@@ -34,7 +34,7 @@ def publish_bodies(
                 "Shorten it; nothing was sent."
             )
     try:
-        run_blocking(Publishing(account.aws, None).send(packets, list(lines)))
+        run_blocking(Publishing(account.aws, None, streams=1).send(packets, list(lines)))
     except PublishError as error:
         return Published({id: lines[id] for id in error.sent}, [lines[id] for id in error.unsent], str(error))
     return Published(lines)

@@ -69,13 +69,12 @@ class Pipeline:
             return outcome
         step = Step(self._records, self._run, turn, job)
         verdict = await step.take()
-        if isinstance(verdict, Done):
-            report(job, verdict, step.attempt)  # Before the held messages that it sets free.
-            await self._drain.after(step, turn)
-            return Outcome(verdict.name)
         if isinstance(verdict, Again | Dead):
+            await self._drain.after(step, turn)  # First: an interruption must not come between a copy and its delete.
+        outcome = await self._settle(job, verdict, step.attempt)
+        if isinstance(verdict, Done):
             await self._drain.after(step, turn)
-        return await self._settle(job, verdict, step.attempt)
+        return outcome
 
     async def postpone(self, job: Job, seconds: int) -> Outcome:
         """Put off a message that nobody has claimed. It spends no attempt, nor the last of SQS's receives."""

@@ -1,6 +1,5 @@
 """Takes one message as far as it can go with a store: order, claim, handle, commit."""
 
-import asyncio
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -169,12 +168,8 @@ class Step:
             # No delivery comes again for a held message, so the line stays listed until its outbox has gone out.
             line = changes[carrier]
             changes[carrier] = replace(line, outbox=outbox, lease=lease, due=min(line.due or NEVER, self._clock.now()))
-        store, runner = self._records.store, self._records.runtime.runner
-
-        def commit(writes: Any) -> asyncio.Future[None]:
-            return runner.in_thread(partial(store.commit, writes, effects.items))
-
-        await work.save(changes, effects.transaction.commit if effects.transaction else commit)
+        with_items = partial(self._records.commit, items=effects.items)
+        await work.save(changes, effects.transaction.commit if effects.transaction else with_items)
 
     async def _fail(self, mark: Mark, verdict: Again | Dead) -> Verdict:
         place, job, now = self.place, self._job, self._clock.now()

@@ -7,14 +7,15 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, ParamSpec, Self, TypeVar
 
 from msgflow.core.errors import Conflict, MsgflowError, Outage
-from msgflow.core.store import Address, Record, Store, Write
+from msgflow.core.store import Address, DynamoItem, Record, Store, Write
 from msgflow.pipeline.ports import Runtime
 from msgflow.pipeline.records import FIXED, Addresses, Lease, Line, Listing, Mark, Ticket, decode, encode
 
 T = TypeVar("T")
+P = ParamSpec("P")
 Commit = Callable[[Sequence[Write]], Awaitable[None]]
 _LONGEST_RETENTION = 14 * 86_400
 _RELEASE_SECONDS = 3
@@ -91,7 +92,7 @@ class Records:
         """The entities whose handlers have timed out here and are still running."""
 
     async def load(self, rows: Sequence[Row[Any]]) -> None:
-        found = await self.runtime.runner.in_thread(partial(self.store.get, [row.address for row in rows]))
+        found = await self.call(self.store.get, [row.address for row in rows])
         for row, record in zip(rows, found, strict=True):
             row.read(record, self.runtime.clock.now())
 
@@ -101,11 +102,14 @@ class Records:
         return row
 
     async def scan(self, kind: type[T], partition: str, limit: int, after: str = "") -> list[Row[T]]:
-        found = await self.runtime.runner.in_thread(partial(self.store.scan, partition, after=after, limit=limit))
+        found = await self.call(self.store.scan, partition, after=after, limit=limit)
         return [row_of(kind, record) for record in found]
 
-    async def commit(self, writes: Sequence[Write]) -> None:
-        await self.runtime.runner.in_thread(partial(self.store.commit, writes))
+    async def commit(self, writes: Sequence[Write], items: Sequence[DynamoItem] = ()) -> None:
+        await self.call(self.store.commit, writes, items)
+
+    def call(self, method: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> asyncio.Future[T]:
+        return self.runtime.runner.in_thread(partial(method, *arguments, **options), self.store.threads)
 
 
 class Work:
@@ -185,7 +189,7 @@ class Work:
         new = writes[0].new
         if new is None:
             return False
-        [found] = await self._records.runtime.runner.in_thread(partial(self._records.store.get, [new.address]))
+        [found] = await self._records.call(self._records.store.get, [new.address])
         return found is not None and found.revision == new.revision
 
     async def _renew(self) -> None:

@@ -40,6 +40,7 @@ class DynamoStore:
             raise ConfigError(f"{table!r} cannot name a table. Use 3 to 255 letters, digits, -, _ and ., or its ARN.")
         self.table = table
         self.remember = options.duration("remember", remember, positive=True)
+        self.threads: int | None = None
         self._resolved: _Table | None = None
         self._lock = threading.Lock()
 

@@ -15,6 +15,7 @@ from msgflow.stores.records import REMEMBER, changed, check_storable
 class MemoryStore:
     def __init__(self, *, remember: Duration = REMEMBER) -> None:
         self.remember = options.duration("remember", remember, positive=True)
+        self.threads: int | None = None
         self._records: dict[Address, Record] = {}
         self._sorts: dict[str, list[str]] = {}
         self._lock = threading.Lock()

@@ -46,6 +46,7 @@ class SqlStore:
         with needing("postgres" if str(url_or_engine).startswith("postgres") else "sql"):
             from msgflow.stores.sql_database import Database
         self._database = Database(url_or_engine)
+        self.threads = self._database.engines.threads
 
     def check(self, session_class: type | None) -> None:
         if session_class is None:

@@ -43,6 +43,8 @@ class Engines:
         self._url = _checked(self.given.url if self.given else source)
         self._for_handlers: dict[bool, sa.Engine] = {}
         self.sqlite = self._url.get_backend_name() == "sqlite"
+        # One too many: when every connection hangs, it meets the pool's timeout, which reports the outage.
+        self.threads = None if self.given or self.sqlite else OWN_CONNECTIONS + 1
         if self.given:
             self.own = _sibling(self.given)
             self._for_handlers[self.given.dialect.is_async] = self.given

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import tempfile
 import uuid
 from collections.abc import Coroutine, Mapping
@@ -121,7 +122,8 @@ class Sandbox:
         Gives up after `limit` runs beyond ten for each queued message, or if nothing finishes for `timeout` seconds.
         """
         queued = sum(len(self._aws.peek(self._find(queue).name)) for spec in self._specs for queue in spec.queues)
-        self._wait(Draining(self._aws, self._running, limit, options.duration("timeout", timeout)).run(queued))
+        seconds = math.inf if timeout == math.inf else options.duration("timeout", timeout)
+        self._wait(Draining(self._aws, self._running, limit, seconds).run(queued))
 
     def published(self, target: Queue | Topic) -> list[Any]:
         """Every message that the topic or queue has been sent, once and in order."""

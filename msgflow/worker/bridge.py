@@ -2,12 +2,13 @@
 
 import asyncio
 import contextvars
-import queue
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
+
+from msgflow.worker.threads import Threads
 
 T = TypeVar("T")
 
@@ -35,50 +36,17 @@ class Mailbox:
             function()
 
 
-class Threads:
-    """As many as there is work for: callers are bounded by their slots. Daemons, so a hung one cannot stop an exit."""
-
-    def __init__(self) -> None:
-        self._work = queue.SimpleQueue[Callable[[], None] | None]()
-        self._lock = threading.Lock()
-        self._idle = 0
-        self._closed = False
-
-    def start(self, function: Callable[[], None]) -> None:
-        with self._lock:
-            if self._idle:
-                self._idle -= 1
-                return self._work.put(function)
-        return threading.Thread(target=self._serve, args=[function], name="msgflow-thread", daemon=True).start()
-
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            for _ in range(self._idle):
-                self._work.put(None)
-            self._idle = 0
-
-    def _serve(self, function: Callable[[], None] | None) -> None:
-        while function:
-            function()
-            with self._lock:
-                if self._closed:
-                    return
-                self._idle += 1
-            function = self._work.get()
-
-
 class Bridge:
     """The pipeline's Runner. Create it on the handlers' loop."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
-        self._threads = Threads()
+        self._pools: dict[int | None, Threads] = {}
         self._mailboxes = {self._loop: Mailbox(self._loop)}
         self._tasks: dict[asyncio.Future[Any], asyncio.Task[None]] = {}
 
-    def in_thread(self, function: Callable[[], T]) -> asyncio.Future[T]:
+    def in_thread(self, function: Callable[[], T], threads: int | None = None) -> asyncio.Future[T]:
         (future, reply), context = self._expect(), contextvars.copy_context()
 
         def run() -> None:
@@ -87,7 +55,7 @@ class Bridge:
             except BaseException as error:
                 reply(None, error)
 
-        self._threads.start(run)
+        (self._pools.get(threads) or self._pools.setdefault(threads, Threads(threads))).start(run)
         return future
 
     def on_loop(self, function: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
@@ -115,7 +83,8 @@ class Bridge:
         return future
 
     def close(self) -> None:
-        self._threads.close()
+        for pool in list(self._pools.values()):
+            pool.close()
 
     def _expect(self) -> tuple[asyncio.Future[Any], Callable[[Any, BaseException | None], None]]:
         loop = asyncio.get_running_loop()

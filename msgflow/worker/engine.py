@@ -30,8 +30,7 @@ class Engine:
     def __init__(self, runner: Runner, clock: Clock) -> None:
         # Everything sent was checked against the limits already, so the SDK need not spend CPU on that.
         self.aws = AsyncAws(parameter_validation=False, max_pool_connections=200, read_timeout=10)
-        self.queues = LeanSqs(self.aws.sibling(read_timeout=30))
-        self.renewals = LeanSqs(self.aws.sibling(read_timeout=30))
+        self.queues, self.renewals = LeanSqs(self.aws), LeanSqs(self.aws)
         self.gateway = Gateway(self.aws)
         self.runtime = Runtime(BatchingTransport(self.gateway), runner, clock, Random())
 

@@ -105,9 +105,9 @@ PARTS = {
         for backlog in (15_000, 150_000)
     ],
     "publish": [
-        ("a bare boto3 loop, standard", partial(publish, "boto3", 1000)),
-        ("Publisher, standard", partial(publish, "Publisher", 1000)),
-        ("Publisher, FIFO, 100 keys", partial(publish, "Publisher", 1000, 100)),
+        ("a bare boto3 loop, one batch at a time", partial(publish, "boto3", 1000)),
+        ("Publisher, standard", partial(publish, "Publisher", 5000)),
+        ("Publisher, FIFO, 100 keys", partial(publish, "Publisher", 5000, 100)),
         ("AsyncPublisher, standard", partial(publish, "AsyncPublisher", 5000)),
         ("AsyncPublisher, FIFO, 100 keys", partial(publish, "AsyncPublisher", 5000, 100)),
         ("AsyncPublisher, FIFO, one key", partial(publish, "AsyncPublisher", 100, 1)),

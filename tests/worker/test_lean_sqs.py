@@ -45,6 +45,7 @@ async def endpoint(request, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{runner.addresses[0][1]}{request.param}")
     yield endpoint
     await endpoint.lean.close()
+    await endpoint.sdk.close()
     await runner.cleanup()
 
 

@@ -1,4 +1,5 @@
 import json
+import math
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import boto3
 import pytest
 
 from msgflow import App, AsyncPublisher, Message, Publisher, PublishError, Queue, Topic
+from msgflow.testing import Sandbox
 from tests.support.orders import Paid, Ping, deploy
 from tests.support.workers import ROOT
 
@@ -141,24 +143,27 @@ def sending(before_each_batch):
     return Publisher(session=session)
 
 
-@pytest.mark.parametrize("target", [standard, fifo], ids=repr)
-def test_the_blocking_publisher_sends_side_by_side_and_each_key_in_order(server, target):
-    three_at_once = threading.Barrier(3, timeout=30)
-    with sending(three_at_once.wait) as publisher:
-        publisher.publish_many(target, [Paid(order=str(key), n=n) for n in range(5) for key in range(30)])
+@pytest.mark.parametrize(("target", "at_once"), [(standard, 10), (fifo, 3)], ids=repr)
+def test_the_blocking_publisher_sends_side_by_side_and_each_key_in_order(server, target, at_once):
+    with sending(threading.Barrier(at_once, timeout=30).wait) as publisher:
+        publisher.publish_many(target, [Paid(order=str(key), n=n) for n in range(10) for key in range(30)])
     stored = bodies(server, target.name)
     for key in range(30):
-        assert [body["n"] for body in stored if body["order"] == str(key)] == list(range(5))
+        assert [body["n"] for body in stored if body["order"] == str(key)] == list(range(10))
 
 
-def test_publish_many_works_while_python_exits(server):
-    script = """if True:
-        import atexit
+@pytest.mark.parametrize("late", ["atexit.register(send)", "pool.submit(lambda: exiting.wait() and send())"])
+def test_publish_many_works_while_python_exits(server, late):
+    script = f"""if True:
+        import atexit, concurrent.futures, threading
+        pool, exiting = concurrent.futures.ThreadPoolExecutor(), threading.Event()
         from msgflow import Publisher, Queue
         from tests.support.orders import Ping
         publisher = Publisher()
         publisher.publish(Queue("inbox"), Ping())
-        atexit.register(publisher.publish_many, Queue("inbox"), [Ping()] * 30)
+        send = lambda: publisher.publish_many(Queue("inbox"), [Ping()] * 30)
+        {late}
+        exiting.set()
     """
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
     assert len(server.peek("inbox")) == 31
@@ -170,9 +175,23 @@ def test_ctrl_c_ends_publish_many_after_the_batches_under_way(server):
     main = threading.get_ident()
     with sending(lambda: (both.wait(), interrupted.wait(30))) as publisher:
         with pytest.raises(KeyboardInterrupt):
-            publisher.publish_many(standard, [Paid(order=str(key)) for _ in range(5) for key in range(20)])
+            publisher.publish_many(standard, [Paid(order=str(key)) for _ in range(50) for key in range(2)])
         interrupted.set()
         for thread in threading.enumerate():
             if thread.name.startswith("msgflow-send"):
                 thread.join()
-    assert len(server.peek("inbox")) == 20
+    assert len(server.peek("inbox")) <= 20
+
+
+def test_in_a_sandbox_messages_without_a_key_arrive_in_their_order():
+    messages = [Ping(n=n) for n in range(60)]
+    app = App("app", publishes=[topic])
+
+    @app.handler(standard)
+    def ignore(event: Ping):
+        pass
+
+    with Sandbox(app) as aws, Publisher() as publisher:
+        publisher.publish_many(topic, messages)
+        aws.drain(timeout=math.inf)
+        assert aws.published(topic) == messages

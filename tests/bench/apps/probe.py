@@ -1,6 +1,7 @@
 """The handlers' work, the same for every contender. Each run becomes a line of the journal: key, n, began, ended."""
 
 import asyncio
+import gc
 import os
 import threading
 import time
@@ -40,5 +41,6 @@ def _keep_journal():
 
 def start():
     """Call it in the process that runs the handlers, which is the one that is measured."""
+    gc.set_threshold(10_000)  # A msgflow worker does so itself, and the peers should gain as much.
     print(f"measure process {os.getpid()}.", flush=True)
     threading.Thread(target=_keep_journal, daemon=True).start()
