@@ -4,6 +4,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
+# By whether the driver is async: a commit on the handlers' loop has to wait for any handler that blocks it.
+STALL_SECONDS = {False: 10, True: 300}
+
 
 class Atomic:
     def __init__(self, connection: sa.Connection) -> None:
@@ -30,6 +33,12 @@ class Atomic:
     def intact(self) -> bool:
         # Some errors make SQLite roll back by itself.
         return self._root.is_active and not self.connection.invalidated and not self._sqlite_idle()
+
+    def limit_stalls(self) -> None:
+        """Before locking msgflow's rows. Or a worker that freezes or vanishes now would keep them from all others."""
+        if not self._sqlite:
+            seconds = STALL_SECONDS[self.connection.dialect.is_async]
+            self.connection.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = '{seconds}s'")
 
     def commit(self) -> None:
         if self._by_statement:

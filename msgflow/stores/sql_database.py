@@ -75,6 +75,7 @@ class Database:
                     return work(connection)
                 with closing(Atomic(connection)) as atomic:
                     atomic.begin("BEGIN ISOLATION LEVEL READ COMMITTED")
+                    atomic.limit_stalls()
                     result = work(connection)
                     atomic.commit()
                     return result

@@ -134,18 +134,17 @@ class SqlTransaction:
                 raise SessionError(_SWALLOWED)
             self._session.flush()
             self._guarded = False
-            self._apply(self._atomic.connection, writes)
+            self._apply(self._atomic, writes)
             self._atomic.commit()
         finally:
             self._close()
 
-    def _apply(self, connection: sa.Connection, writes: Sequence[Write]) -> None:
+    def _apply(self, atomic: Atomic, writes: Sequence[Write]) -> None:
         swallowed = bool(self._errors)
         try:
-            if swallowed and not writes:
-                # PostgreSQL answers the COMMIT of a failed transaction by rolling back, without an error.
-                connection.exec_driver_sql("SELECT 1")
-            sql_table.apply(connection, writes)
+            # This also fails in a failed transaction, whose COMMIT PostgreSQL would answer with a silent rollback.
+            atomic.limit_stalls()
+            sql_table.apply(atomic.connection, writes)
         except sa.exc.DBAPIError as error:
             # Not raised as it is, because its text holds the records.
             detail = f"msgflow could not write its records in the handler's transaction: {sql_errors.detail(error)}."

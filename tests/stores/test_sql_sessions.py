@@ -1,6 +1,7 @@
 """A handler's session commits with the store's records, or not at all."""
 
 import asyncio
+import threading
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
@@ -11,6 +12,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from msgflow.core.errors import Conflict, Outage
 from msgflow.core.store import Address
+from msgflow.stores import sql_atomic
 from msgflow.stores.sql_transaction import SessionError
 from tests.stores.records import A, B, C, create, put, renew, update
 from tests.support.stores import OneLoopRunner
@@ -358,3 +360,34 @@ async def test_a_busy_file_is_an_outage_at_begin_and_at_commit(url, kind, sql_st
                 await transaction.commit([create(A)])
     put(store, create(A))
     assert rows() == []
+
+
+@only_postgres
+@pytest.mark.parametrize("in_session", [True, False])
+async def test_a_worker_that_freezes_inside_its_commit_does_not_keep_its_keys(url, sql_store, in_session, monkeypatch):
+    store, frozen, thaw, commit = sql_store(url), threading.Event(), threading.Event(), sql_atomic.Atomic.commit
+    claim = put(store, create(A))
+
+    def commit_late(atomic):
+        frozen.set()
+        thaw.wait(60)
+        commit(atomic)
+
+    async def freezing():
+        writes = [update(claim, "frozen"), create(B)]
+        if not in_session:
+            return await asyncio.to_thread(store.commit, writes)
+        async with begun(store, Session) as transaction:
+            return await transaction.commit(writes)
+
+    monkeypatch.setitem(sql_atomic.STALL_SECONDS, False, 1)
+    monkeypatch.setattr(sql_atomic.Atomic, "commit", commit_late)
+    first = asyncio.create_task(freezing())
+    await asyncio.to_thread(frozen.wait, 60)
+    try:
+        taken = await asyncio.wait_for(asyncio.to_thread(put, store, update(claim, "taken over")), 20)
+    finally:
+        thaw.set()
+    with pytest.raises(Outage):
+        await first
+    assert store.get([A, B]) == [taken, None]
