@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 MESSAGES ?= 100000
 SEEDS ?= 1 2 3
 
-.PHONY: test lint demo chaos bench
+.PHONY: test lint demo chaos sabotage bench
 
 test: $(VENV)/.ready
 	$(BIN)/pytest -q -n 3
@@ -20,6 +20,9 @@ demo: $(VENV)/.ready
 
 chaos: $(VENV)/.ready
 	for seed in $(SEEDS); do $(BIN)/python -m tests.chaos --messages $(MESSAGES) --seed $$seed || exit 1; done
+
+sabotage: $(VENV)/.ready
+	for name in done-marks versions fencing; do $(BIN)/python -m tests.chaos --messages 1000 --without $$name || exit 1; done
 
 bench: $(VENV)/.ready
 	$(BIN)/python -m tests.bench --write

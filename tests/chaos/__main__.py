@@ -40,7 +40,8 @@ def run(items, arguments, folder):
         for name in [name for name in os.environ if name.startswith(("AWS_", "MSGFLOW_PREFIX", "CHAOS_"))]:
             del os.environ[name]
         (folder / "fixes").mkdir()
-        os.environ.update(referee.environ, CHAOS_DATABASE=postgres.url(), CHAOS_FIXES=str(folder / "fixes"))
+        (folder / "sleepers").mkdir()
+        os.environ.update(referee.environ, CHAOS_DATABASE=postgres.url(), CHAOS_FOLDER=str(folder))
         from tests.chaos.app import LEASE, SCHEMA, app
 
         apply([spec_of(app)], everything=True)
@@ -67,6 +68,7 @@ def main():
         print(f"CUT SHORT by --minutes, at {len(campaign.items):,} messages.")
     print(f"Messages: {listed(Counter(item.trait for item in campaign.items))}")
     print(f"In {time.monotonic() - began:.0f} s: {listed(campaign.done)}")
+    print(f"AWS faults: {listed(campaign.fired)}")
     print(f"Found: {len(evidence.rows):,} rows, {len(evidence.events):,} events, {len(evidence.dead):,} dead letters")
     for kind in KINDS:
         found = findings.get(kind, [])

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -76,7 +77,7 @@ app = App(
     publishes=[downstream],
     retry=Retry(attempts=3, delay=1, backoff="fixed"),
 )
-fixes = Path(os.environ["CHAOS_FIXES"])
+fixes, sleepers = (Path(os.environ["CHAOS_FOLDER"], name) for name in ("fixes", "sleepers"))
 remove(os.environ.get("CHAOS_WITHOUT"))
 
 
@@ -89,6 +90,10 @@ def finish(message, count, ctx):
     ctx.publish(downstream, Applied(key=message.key, number=message.number, count=count))
     if message.trait == "killer":
         os.kill(os.getpid(), signal.SIGKILL)
+    if message.trait == "sleeper":
+        with suppress(FileExistsError):
+            (sleepers / message.key).symlink_to(str(os.getpid()))  # Only the first run can.
+            os.kill(os.getpid(), signal.SIGSTOP)
     if message.trait == "flaky" and ctx.attempt == 1:
         raise RuntimeError("flaky")
     if message.trait == "fragile" and not (fixes / ctx.id).exists():

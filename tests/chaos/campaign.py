@@ -29,11 +29,18 @@ _STORM_RATE, _STORM_CALLS = 0.5, 8
 _MESSAGES_PER_ROUND = 10_000
 _BACKLOG, _CHUNK = 500, 100
 _PATIENCE = 90
+_LONGEST_SLEEP, _TIME_TO_COMMIT = 45, 2
+_WORKERS_ONLY = "Receive|Delete|Change"
+_HARMLESS = re.compile("GetQueueUrl|(Delete|Change).*(receipt handle has expired|not available for visibility change)")
 _BUG = re.compile(".*(This is a bug in msgflow|could not be processed|never retrieved).*")
 
 
+def stamp(message):
+    return json.loads(message["MessageAttributes"]["msgflow"]["StringValue"])
+
+
 def message_id(message):
-    return json.loads(message["MessageAttributes"]["msgflow"]["StringValue"])["id"]
+    return stamp(message)["id"]
 
 
 class Campaign:
@@ -43,10 +50,14 @@ class Campaign:
         self._lease = lease
         self._crew = [self._hire() for _ in range(WORKERS)]
         self._frozen, self._doomed = {}, set()
+        self._asleep, self._woken, self._calm_until = {}, set(), 0
+        self._reasons = set()
         self._redriving, self._redriven_at, self._turns = None, 0, deque(traffic.QUEUES)
         self._redrive_every = max(2, len(items) / 10_000)  # Each costs the start of a process.
         self.done = Counter()
         """What was done to the system."""
+        self.fired = Counter()
+        """The AWS faults that met a request."""
         self.troubles = []
         """What a worker did that none should, whatever the checker finds."""
 
@@ -76,6 +87,7 @@ class Campaign:
             self._wait_until(self._settled)
             self._referee.faults()
             self._dismiss()
+            self._audit()
         finally:
             if self._redriving:
                 self._redriving.kill()
@@ -100,7 +112,7 @@ class Campaign:
         return sum(depth[queue] for queue in traffic.QUEUES) < _BACKLOG
 
     def _settled(self, depth):
-        if self._frozen or any(depth[queue] for queue in traffic.QUEUES):
+        if self._frozen or not self._calm() or any(depth[queue] for queue in traffic.QUEUES):
             return False
         if depth[traffic.DOWNSTREAM] < sum(item.trait not in traffic.HOPELESS for item in self.items):
             return False
@@ -112,6 +124,7 @@ class Campaign:
             if time.monotonic() > until:
                 worker.signal(signal.SIGCONT)
                 del self._frozen[worker]
+        self._wake_sleepers()
         for index, worker in enumerate(self._crew):
             if not worker.alive:
                 self._examine(worker)
@@ -123,6 +136,25 @@ class Campaign:
             self._turns.rotate()
             self._redrive(self._turns[0])
 
+    def _wake_sleepers(self):
+        """Once another worker has committed the message, so that the frozen one has something wrong to commit."""
+        for link in (self._folder / "sleepers").iterdir():
+            if (key := link.name) in self._woken:
+                continue
+            since = self._asleep.setdefault(key, time.monotonic())
+            taken_over = bool(self._query("SELECT 1 FROM effects WHERE key = %s", key))
+            if taken_over or time.monotonic() > since + _LONGEST_SLEEP:
+                for worker in self._crew:
+                    if worker.pid == int(link.readlink().name):
+                        worker.signal(signal.SIGCONT)
+                self.done["takeover from a frozen handler"] += taken_over
+                self._woken.add(key)
+                del self._asleep[key]
+                self._calm_until = time.monotonic() + _TIME_TO_COMMIT
+
+    def _calm(self, _=None):
+        return not self._asleep and time.monotonic() > self._calm_until
+
     def _hire(self):
         return self._workers.start("tests.chaos.app:app", grace=4)
 
@@ -133,30 +165,52 @@ class Campaign:
             self.done["killed by a message"] += 1
         elif code > 0 and "Listening on" not in log and "Traceback" not in log:
             self.done["start refused"] += 1  # It met AccessDenied, or no database, and said so.
-        elif code not in (0, -signal.SIGKILL):
+        elif code not in (0, -signal.SIGKILL) or worker not in self._doomed:
             self.troubles.append(f"{worker.log_path.name}: exited with {code}")
 
     def _dismiss(self):
         for worker in self._crew:
+            self._doomed.add(worker)
             worker.signal(signal.SIGCONT)
-            if "Listening on" in worker.log:
-                worker.signal(signal.SIGTERM)
-            else:
-                self._doomed.add(worker)
-                worker.kill()
+            worker.signal(signal.SIGTERM if "Listening on" in worker.log else signal.SIGKILL)
         for worker in self._crew:
             worker.wait()
             self._examine(worker)
 
+    def _audit(self):
+        """A campaign whose faults missed proves nothing."""
+        stats, log = self._referee.stats(), self._folder / "redrive.log"
+        for name, count in stats["fired"].items():
+            self.fired[name.split()[0]] += count
+        self.troubles += [f"No request met the fault {mode!r}." for mode in _DRIZZLE if not self.fired[mode]]
+        if self._woken and not self.done["takeover from a frozen handler"]:
+            self.troubles.append("No frozen handler was taken over.")
+        self.troubles += [f"AWS would refuse {name}" for name in stats["refusals"] if not _HARMLESS.match(name)]
+        if log.exists() and "Traceback" in log.read_text():
+            self.troubles.append("A redrive crashed.")
+
+    def _burst(self, mode):
+        def fired():
+            counts = self._referee.stats()["fired"].items()
+            return sum(count for name, count in counts if re.match(f"{mode} ({_WORKERS_ONLY})", name))
+
+        before, storm = fired(), {"mode": mode, "rate": _STORM_RATE, "times": _STORM_CALLS // 2}
+        self._weather(storm | {"action": _WORKERS_ONLY}, storm | {"action": "Send"})
+        if mode != "duplicate":  # That one is for sends.
+            self._wait_until(lambda depth: fired() > before or not any(depth[queue] for queue in traffic.QUEUES))
+
     def _strike(self, blow):
+        self._wait_until(self._calm)  # A blow could take back what a sleeper is about to commit.
         if blow in _DRIZZLE:
-            self._weather({"mode": blow, "rate": _STORM_RATE, "times": _STORM_CALLS})
+            self._burst(blow)
             blow = "burst of AWS faults"
         elif blow.startswith("database"):
             self._postgres.stop("immediate" if blow == "database crash" else "fast")
             time.sleep(self._random.uniform(0, 2))
             self._postgres.start()
-        elif self._wait_until(lambda _: self._working()):
+        elif not self._wait_until(lambda _: self._calm() and self._working()):
+            return
+        else:
             worker = self._working()[int(self._random.random() * len(self._working()))]
             self._catch_in_a_handler(worker) if blow == "SIGSTOP" else self._doomed.add(worker)
             worker.signal(signal.Signals[blow])
@@ -181,9 +235,13 @@ class Campaign:
         drizzle = ({"mode": mode, "rate": rate} for mode, rate in _DRIZZLE.items())
         self._referee.faults(*storm, *drizzle, seed=self._random.randrange(2**32))
 
-    def _fragile(self, queue):
+    def _dead(self, queue):
         letters = self._referee.peek(traffic.dlq_of(queue))
-        return [m for m in letters if m["MessageAttributes"]["type"]["StringValue"].startswith("Fragile")]
+        self._reasons |= {(message_id(m), stamp(m).get("failure", {}).get("reason")) for m in letters}
+        return letters
+
+    def _fragile(self, queue):
+        return [m for m in self._dead(queue) if m["MessageAttributes"]["type"]["StringValue"].startswith("Fragile")]
 
     def _redrive(self, queue):
         if not (letters := self._fragile(queue)):
@@ -196,9 +254,9 @@ class Campaign:
             self._redriving = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         self.done["redrive"] += 1
 
-    def _query(self, statement):
+    def _query(self, statement, *values):
         with psycopg.connect(self._postgres.url()) as connection:
-            return connection.execute(statement).fetchall()
+            return connection.execute(statement, values or None).fetchall()
 
     def _held(self):
         records = self._query("SELECT data FROM msgflow_records WHERE pk LIKE 'chaos#held#%'")
@@ -210,7 +268,8 @@ class Campaign:
         return Evidence(
             rows=self._query("SELECT key, number FROM effects ORDER BY serial"),
             events=[(event["key"], event["number"], event["count"]) for event in events],
-            dead=[message_id(message) for queue in traffic.QUEUES for message in peek(traffic.dlq_of(queue))],
+            dead=[message_id(message) for queue in traffic.QUEUES for message in self._dead(queue)],
             waiting=[message_id(message) for queue in traffic.QUEUES for message in peek(queue)]
             + [f"{body['key']}.{body['number']}" for body in self._held()],
+            reasons=self._reasons,
         )

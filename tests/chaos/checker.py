@@ -1,11 +1,12 @@
 """Judges a campaign by what was sent and what can be seen from outside. Pure, and uses nothing of msgflow's."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tests.chaos.traffic import HOPELESS
 
-KINDS = ("lost", "twice", "out of order", "wrong state", "phantom", "innocent dead letter", "stalled")
+KINDS = ("lost", "twice", "out of order", "wrong state", "phantom", "innocent dead letter", "wrong cause", "stalled")
+_REASONS = {"fragile": ("exhausted", "crashed"), "garbage": ("undecodable",), "killer": ("crashed",)}
 
 
 @dataclass
@@ -18,6 +19,8 @@ class Evidence:
     """The ids in the DLQs at the end."""
     waiting: list[str]
     """The ids still on a source queue or held in the store."""
+    reasons: set[tuple[str, str | None]] = field(default_factory=set)
+    """The id and reason of each dead letter, also of those that were redriven."""
 
 
 def check(items, evidence):
@@ -43,5 +46,8 @@ def check(items, evidence):
     findings["lost"] += [f"{id} in its DLQ" for id in sorted(traits.keys() - due - parked)]
     findings["wrong state"] = [f"{key}.{n} counted {count}" for key, n, count in evidence.events if count != n]
     findings["innocent dead letter"] = [id for id in evidence.dead if traits.get(id) not in (*HOPELESS, "fragile")]
+    findings["wrong cause"] = sorted(
+        f"{id}: {reason}" for id, reason in evidence.reasons if reason not in _REASONS.get(traits.get(id), ())
+    )
     findings["stalled"] = [*evidence.waiting, *(id for id in evidence.dead if traits.get(id) == "fragile")]
     return {kind: findings[kind] for kind in KINDS if findings[kind]}

@@ -27,6 +27,7 @@ def test_a_clean_campaign_has_no_findings():
         ("wrong state", {"events": [("a", 1, 1), ("a", 2, 1)]}),
         ("phantom", {"rows": [*CLEAN.rows, ("b", 1)]}),
         ("innocent dead letter", {"dead": ["b.1", "a.2"]}),
+        ("wrong cause", {"reasons": {("a.1", "exhausted"), ("b.1", "undecodable")}}),
         ("stalled", {"rows": CLEAN.rows[:1], "events": CLEAN.events[:1], "waiting": ["a.2"]}),
         ("stalled", {"dead": ["b.1", "a.1"]}),
     ],

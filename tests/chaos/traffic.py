@@ -10,12 +10,16 @@ HOPELESS = ("garbage", "killer")
 _ACTIVE_KEYS = 30
 _SHUFFLE, _DUPLICATE_LAG = 150, 600  # In messages, over all queues.
 _TRAITS = {"plain": 0.955, "slow": 0.02, "flaky": 0.02, "fragile": 0.005}
-_MESSAGES_PER_GARBAGE, _MESSAGES_PER_KILLER = 1000, 25_000
+_MESSAGES_PER = {"garbage": 1000, "killer": 25_000, "sleeper": 10_000}
 
 
 @dataclass(frozen=True)
 class Item:
-    """One message. A fragile one fails until it has been seen in its DLQ; a hopeless one never succeeds."""
+    """One message.
+
+    A fragile one fails until it has been seen in its DLQ, and a hopeless one never succeeds. A sleeper freezes its
+    first worker between the handler's write and the commit.
+    """
 
     queue: str
     key: str
@@ -59,9 +63,9 @@ def make_items(count, random: Random):
             key, number, last = f"k{index}", 0, 1 if queue == PAYMENTS else random.randint(2, 40)
         active[queue, slot] = key, number + 1, last
         items.append(Item(queue, key, number + 1, *random.choices(list(_TRAITS), _TRAITS.values())))
-    hopeless = ["garbage"] * -(-count // _MESSAGES_PER_GARBAGE) + ["killer"] * -(-count // _MESSAGES_PER_KILLER)
+    rare = [trait for trait, per in _MESSAGES_PER.items() for _ in range(-(-count // per))]
     payments = [index for index, item in enumerate(items) if item.queue == PAYMENTS]
-    for index, trait in zip(random.sample(payments[: len(payments) // 2], len(hopeless)), hopeless, strict=True):
+    for index, trait in zip(random.sample(payments[: len(payments) // 2], len(rare)), rare, strict=True):
         items[index] = Item(PAYMENTS, items[index].key, 1, trait)
     return items
 
