@@ -41,7 +41,7 @@ class Consumer:
         self.pipeline, self.route = pipeline, route
         self._at, self._sqs, self._poll_seconds = at, sqs, poll_seconds
         self._slots = Slots(queue.concurrency, floor)
-        self._demand = Demand(queue.concurrency, queue.fifo)
+        self._demand = Demand(queue.concurrency, queue.fifo, parallel=poll_seconds > 0)  # Not in a Sandbox.
         self.receipts = Receipts(at, queue.visibility, sqs, renewals, self._pump)
         self.lanes = Lanes(pipeline, route, self._slots, self.receipts.settle, self._on_outage, self._on_free)
         self._polls, self._chores = Tasks(), Tasks()

@@ -16,6 +16,8 @@ class Demand:
 
     concurrency: int
     fifo: bool
+    parallel: bool = True
+    """Whether polls may overlap. Their replies can then swap, and with them a standard queue's order."""
     width: int = 1
     """How many polls the queue has lately been able to fill."""
     lanes_per_poll: float = BATCH_ENTRIES
@@ -41,7 +43,8 @@ class Demand:
         if not messages:
             self.width = 1
             return
-        self.width = min(self.width + 1, _MAX_POLLS) if messages * 2 >= asked else max(self.width - 1, 1)
+        most = _MAX_POLLS if self.parallel else 1
+        self.width = min(self.width + 1, most) if messages * 2 >= asked else max(self.width - 1, 1)
         self.lanes_per_poll = self.lanes_per_poll * 0.5 + max(lanes, 1) * 0.5
 
 
