@@ -65,7 +65,7 @@ def _in_thread(coroutine: Coroutine[Any, Any, None]) -> Future[None]:
     try:
         threading.Thread(target=contextvars.copy_context().run, args=[run], name="msgflow-send", daemon=True).start()
     except RuntimeError:  # Python 3.12 starts no thread in an atexit hook.
-        run()
+        future.set_result(run_blocking(coroutine))
     return future
 
 

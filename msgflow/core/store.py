@@ -38,10 +38,10 @@ class Write:
 class Runner(Protocol):
     """Where code runs that must not run on the pipeline's own loop."""
 
-    def in_thread(self, function: Callable[[], T], threads: int | None = None) -> asyncio.Future[T]:
+    def in_thread(self, function: Callable[[], T], store: "Store | None" = None) -> asyncio.Future[T]:
         """Start blocking code, with the caller's context variables. Cancelling does not stop it.
 
-        It starts at once, unless it names a number of `threads` to share with the others that name it.
+        It starts at once, unless it is a call to a `store` whose `threads` are all busy.
         """
 
     def on_loop(self, function: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:

@@ -92,7 +92,7 @@ class Records:
         """The entities whose handlers have timed out here and are still running."""
 
     async def load(self, rows: Sequence[Row[Any]]) -> None:
-        found = await self.call(self.store.get, [row.address for row in rows])
+        found = await self._call(self.store.get, [row.address for row in rows])
         for row, record in zip(rows, found, strict=True):
             row.read(record, self.runtime.clock.now())
 
@@ -102,14 +102,14 @@ class Records:
         return row
 
     async def scan(self, kind: type[T], partition: str, limit: int, after: str = "") -> list[Row[T]]:
-        found = await self.call(self.store.scan, partition, after=after, limit=limit)
+        found = await self._call(self.store.scan, partition, after=after, limit=limit)
         return [row_of(kind, record) for record in found]
 
     async def commit(self, writes: Sequence[Write], items: Sequence[DynamoItem] = ()) -> None:
-        await self.call(self.store.commit, writes, items)
+        await self._call(self.store.commit, writes, items)
 
-    def call(self, method: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> asyncio.Future[T]:
-        return self.runtime.runner.in_thread(partial(method, *arguments, **options), self.store.threads)
+    def _call(self, method: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> asyncio.Future[T]:
+        return self.runtime.runner.in_thread(partial(method, *arguments, **options), self.store)
 
 
 class Work:
@@ -189,7 +189,8 @@ class Work:
         new = writes[0].new
         if new is None:
             return False
-        [found] = await self._records.call(self._records.store.get, [new.address])
+        # Not behind the store's other calls: if they hang, the outage would be reported only after them all.
+        [found] = await self._records.runtime.runner.in_thread(partial(self._records.store.get, [new.address]))
         return found is not None and found.revision == new.revision
 
     async def _renew(self) -> None:

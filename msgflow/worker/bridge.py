@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from msgflow.core.store import Store
 from msgflow.worker.threads import Threads
 
 T = TypeVar("T")
@@ -42,11 +43,11 @@ class Bridge:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
-        self._pools: dict[int | None, Threads] = {}
+        self._pools: dict[Store | None, Threads] = {}
         self._mailboxes = {self._loop: Mailbox(self._loop)}
         self._tasks: dict[asyncio.Future[Any], asyncio.Task[None]] = {}
 
-    def in_thread(self, function: Callable[[], T], threads: int | None = None) -> asyncio.Future[T]:
+    def in_thread(self, function: Callable[[], T], store: Store | None = None) -> asyncio.Future[T]:
         (future, reply), context = self._expect(), contextvars.copy_context()
 
         def run() -> None:
@@ -55,7 +56,8 @@ class Bridge:
             except BaseException as error:
                 reply(None, error)
 
-        (self._pools.get(threads) or self._pools.setdefault(threads, Threads(threads))).start(run)
+        pool = self._pools.get(store) or self._pools.setdefault(store, Threads(store.threads if store else None))
+        pool.start(run)
         return future
 
     def on_loop(self, function: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:

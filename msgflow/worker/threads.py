@@ -21,9 +21,10 @@ class Threads:
         with self._lock:
             if self._spare > 0 or not self._room:
                 self._spare -= 1
-                return self._work.put(function)
+                self._work.put(function)
+                return
+            threading.Thread(target=self._serve, args=[function], name="msgflow-thread", daemon=True).start()
             self._room -= 1
-        return threading.Thread(target=self._serve, args=[function], name="msgflow-thread", daemon=True).start()
 
     def close(self) -> None:
         with self._lock:

@@ -14,6 +14,7 @@ from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
 from msgflow import App, Context, Key, Message, Queue, Retry, Sequential, SqlStore, State, Version
+from msgflow.stores.sql_atomic import STALL_SECONDS
 from tests.chaos import traffic
 from tests.chaos.sabotage import remove
 
@@ -78,6 +79,7 @@ app = App(
     retry=Retry(attempts=3, delay=1, backoff="fixed"),
 )
 fixes, sleepers = (Path(os.environ["CHAOS_FOLDER"], name) for name in ("fixes", "sleepers"))
+STALL_SECONDS[True] = STALL_SECONDS[False]  # No handler here blocks its loop, and a campaign cannot wait minutes.
 remove(os.environ.get("CHAOS_WITHOUT"))
 
 

@@ -51,13 +51,13 @@ class Campaign:
         self._crew = [self._hire() for _ in range(WORKERS)]
         self._frozen, self._doomed = {}, set()
         self._asleep, self._woken, self._calm_until = {}, set(), 0
-        self._reasons = set()
+        self._reasons, self._bursts = set(), set()
         self._redriving, self._redriven_at, self._turns = None, 0, deque(traffic.QUEUES)
         self._redrive_every = max(2, len(items) / 10_000)  # Each costs the start of a process.
         self.done = Counter()
         """What was done to the system."""
         self.fired = Counter()
-        """The AWS faults that met a request."""
+        """The AWS faults that met a request, of a worker or of the sender."""
         self.troubles = []
         """What a worker did that none should, whatever the checker finds."""
 
@@ -122,7 +122,8 @@ class Campaign:
         """Be the orchestrator and the operator."""
         for worker, until in list(self._frozen.items()):
             if time.monotonic() > until:
-                worker.signal(signal.SIGCONT)
+                if worker.pid not in map(self._sleeping_pid, self._asleep):
+                    worker.signal(signal.SIGCONT)
                 del self._frozen[worker]
         self._wake_sleepers()
         for index, worker in enumerate(self._crew):
@@ -145,12 +146,15 @@ class Campaign:
             taken_over = bool(self._query("SELECT 1 FROM effects WHERE key = %s", key))
             if taken_over or time.monotonic() > since + _LONGEST_SLEEP:
                 for worker in self._crew:
-                    if worker.pid == int(link.readlink().name):
+                    if worker.pid == self._sleeping_pid(key):
                         worker.signal(signal.SIGCONT)
                 self.done["takeover from a frozen handler"] += taken_over
                 self._woken.add(key)
                 del self._asleep[key]
                 self._calm_until = time.monotonic() + _TIME_TO_COMMIT
+
+    def _sleeping_pid(self, key):
+        return int((self._folder / "sleepers" / key).readlink().name)
 
     def _calm(self, _=None):
         return not self._asleep and time.monotonic() > self._calm_until
@@ -182,7 +186,7 @@ class Campaign:
         stats, log = self._referee.stats(), self._folder / "redrive.log"
         for name, count in stats["fired"].items():
             self.fired[name.split()[0]] += count
-        self.troubles += [f"No request met the fault {mode!r}." for mode in _DRIZZLE if not self.fired[mode]]
+        self.troubles += [f"No request met the fault {mode!r}." for mode in self._bursts if not self.fired[mode]]
         if self._woken and not self.done["takeover from a frozen handler"]:
             self.troubles.append("No frozen handler was taken over.")
         self.troubles += [f"AWS would refuse {name}" for name in stats["refusals"] if not _HARMLESS.match(name)]
@@ -194,6 +198,7 @@ class Campaign:
             counts = self._referee.stats()["fired"].items()
             return sum(count for name, count in counts if re.match(f"{mode} ({_WORKERS_ONLY})", name))
 
+        self._bursts.add(mode)
         before, storm = fired(), {"mode": mode, "rate": _STORM_RATE, "times": _STORM_CALLS // 2}
         self._weather(storm | {"action": _WORKERS_ONLY}, storm | {"action": "Send"})
         if mode != "duplicate":  # That one is for sends.

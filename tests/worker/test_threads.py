@@ -1,5 +1,8 @@
+import asyncio
 import threading
 
+from msgflow import SqlStore
+from msgflow.worker.bridge import Bridge
 from msgflow.worker.threads import Threads
 
 
@@ -20,3 +23,12 @@ def test_work_beyond_the_limit_waits_for_one_of_the_same_threads_even_after_clos
     for thread in ran_on:
         thread.join(30)
         assert not thread.is_alive()
+
+
+async def test_a_store_that_hangs_does_not_hold_up_another():
+    bridge, go = Bridge(), threading.Event()
+    hung, healthy = SqlStore("postgresql://127.0.0.1/a"), SqlStore("postgresql://127.0.0.1/b")  # Neither connects.
+    waiting = [bridge.in_thread(lambda: go.wait(30), hung) for _ in range(20)]
+    await bridge.in_thread(go.set, healthy)
+    assert all(await asyncio.gather(*waiting))
+    bridge.close()

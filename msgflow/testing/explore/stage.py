@@ -102,7 +102,7 @@ class Stage:
         self.sleepers.append((self.time + seconds, woken))
         await woken
 
-    def in_thread(self, function: Callable[[], T], threads: int | None = None) -> asyncio.Future[T]:
+    def in_thread(self, function: Callable[[], T], store: Store | None = None) -> asyncio.Future[T]:
         if isinstance(function, partial) and getattr(function.func, "__self__", None) is self._store:
             return self.pause(function.func.__name__, function.args[0], function)
         return self.loop.in_thread(function)
