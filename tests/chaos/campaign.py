@@ -13,7 +13,7 @@ from random import Random
 import psycopg
 
 from tests.chaos import traffic
-from tests.chaos.checker import Evidence
+from tests.chaos.checker import Evidence, refused_to_start
 from tests.chaos.sender import Sender
 from tests.support.workers import ROOT
 
@@ -167,8 +167,8 @@ class Campaign:
         self.troubles += [f"{worker.log_path.name}: {match[0]}" for match in _BUG.finditer(log)]
         if code == -signal.SIGKILL and worker not in self._doomed:
             self.done["killed by a message"] += 1
-        elif code > 0 and "Listening on" not in log and "Traceback" not in log:
-            self.done["start refused"] += 1  # It met AccessDenied, or no database, and said so.
+        elif refused_to_start(code, log):
+            self.done["start refused"] += 1
         elif code not in (0, -signal.SIGKILL) or worker not in self._doomed:
             self.troubles.append(f"{worker.log_path.name}: exited with {code}")
 

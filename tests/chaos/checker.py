@@ -23,6 +23,11 @@ class Evidence:
     """The id and reason of each dead letter, also of those that were redriven."""
 
 
+def refused_to_start(code, log):
+    """It met AccessDenied, or no database, and said so. Its other queues may have run handlers by then."""
+    return code == 1 and "Listening on" not in log and log.rstrip().rpartition("\n")[2].startswith("Error: ")
+
+
 def check(items, evidence):
     """The findings by kind. None means a clean campaign."""
     findings = defaultdict(list)

@@ -3,11 +3,18 @@ from random import Random
 
 import pytest
 
-from tests.chaos.checker import Evidence, check
+from tests.chaos.checker import Evidence, check, refused_to_start
 from tests.chaos.traffic import BLOCKING, DELTAS, PAYMENTS, Item, cut_short, make_items, sending_order
 
 ITEMS = [Item(DELTAS, "a", 1, "fragile"), Item(DELTAS, "a", 2, "plain"), Item(PAYMENTS, "b", 1, "killer")]
 CLEAN = Evidence(rows=[("a", 1), ("a", 2)], events=[("a", 1, 1), ("a", 2, 2)], dead=["b.1"], waiting=[])
+
+
+def test_a_refusal_to_start_is_told_from_a_crash_even_after_a_handler_has_failed():
+    failure, refusal = "Traceback (most recent call last):\nRuntimeError: flaky\n", "Error: AWS denied a call.\n"
+    assert refused_to_start(1, failure + refusal)
+    assert not refused_to_start(1, failure)
+    assert not refused_to_start(1, "Listening on payments.\n" + refusal)
 
 
 def test_a_clean_campaign_has_no_findings():
