@@ -46,15 +46,10 @@ class App:
     ) -> None:
         if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_.-]{1,80}", name)):
             raise ConfigError(f"{name!r} cannot name an app. Use up to 80 letters, digits, -, _ and dots.")
-        if store is not None and not isinstance(store, Store):
-            raise ConfigError("store must be a DynamoStore(table) or a SqlStore(url).")
+        check_parts(store, lifespan)
         targets = tuple(publishes) if isinstance(publishes, Iterable) else None
         if targets is None or not all(isinstance(target, Queue | Topic) for target in targets):
             raise ConfigError('publishes takes a list of topics and queues, as in publishes=[Topic("orders")].')
-        if lifespan is not None and (
-            not callable(lifespan) or inspect.isasyncgenfunction(lifespan) or inspect.iscoroutinefunction(lifespan)
-        ):
-            raise ConfigError("lifespan must be a function decorated with @contextlib.asynccontextmanager.")
         self._spec = AppSpec(
             name, store, tuple(dict.fromkeys(targets)), _policy(retry), lifespan, options.bucket(payload_bucket)
         )
@@ -136,6 +131,16 @@ class App:
 
     def __repr__(self) -> str:
         return f"App({self.name!r})"
+
+
+def check_parts(store: Store | None, lifespan: Lifespan | None) -> None:
+    """Those that a test tool can replace."""
+    if store is not None and not isinstance(store, Store):
+        raise ConfigError("store must be a DynamoStore(table) or a SqlStore(url).")
+    if lifespan is not None and (
+        not callable(lifespan) or inspect.isasyncgenfunction(lifespan) or inspect.iscoroutinefunction(lifespan)
+    ):
+        raise ConfigError("lifespan must be a function decorated with @contextlib.asynccontextmanager.")
 
 
 def spec_of(app: App) -> AppSpec:

@@ -4,12 +4,14 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import as_completed
 
 from msgflow.aws import wire
 from msgflow.aws.wire import Delivery
 from msgflow.core.spec import AppSpec
 from msgflow.core.time import SystemClock
 from msgflow.pipeline.records import NEVER
+from msgflow.testing.handler_loop import HandlerLoop
 from msgflow.testing.local import LocalAws
 from msgflow.worker.worker import Worker
 
@@ -31,17 +33,22 @@ class Draining:
         self._worker = Worker(apps, grace=0.5, clock=LocalClock(aws), long_polls=False)
         self._finished, self._deadline = -1, 0.0
 
-    async def run(self, queued: int) -> None:
+    def run(self, handlers: HandlerLoop, queued: int) -> None:
+        """In the test's thread, so that it can give up on a handler that blocks the handlers' loop."""
         worker = self._worker
-        serving = asyncio.create_task(worker.serve())
+        serving = handlers.start(worker.serve())
         try:
-            while not (worker.started.is_set() or serving.done()):  # noqa: ASYNC110
-                await asyncio.sleep(_BEAT)
+            while not (worker.started.wait(_BEAT) or serving.done()):
+                pass
             if worker.thread and not serving.done():
-                await worker.thread.run(self._until_idle(self._limit + _FLOW_PER_MESSAGE * queued))
-        finally:
+                idle = self._until_idle(self._limit + _FLOW_PER_MESSAGE * queued)
+                next(as_completed([serving, asyncio.run_coroutine_threadsafe(idle, worker.thread.loop)])).result()
+        except BaseException:
             worker.stop()
-            await serving
+            handlers.finish(serving)
+            raise
+        worker.stop()
+        serving.result()
 
     async def _until_idle(self, most: int) -> None:
         """On the engine's loop, so that nothing starts between finding the worker idle and skipping time."""

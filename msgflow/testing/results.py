@@ -59,6 +59,10 @@ def bucket_of(apps: Sequence[AppSpec]) -> str | None:
     return next((app.payload_bucket for app in apps if app.payload_bucket), None)
 
 
+def undeclared(kind: str, name: str) -> str:
+    return f"No app here declares the {kind} {name!r}. Check its name, or add it to the app's publishes=."
+
+
 def state_in(apps: Sequence[AppSpec], model: type[Model], key: str) -> Model | None:
     """The entity's State, in the app whose handlers keep this model."""
     stored = [app for app in apps if app.store]

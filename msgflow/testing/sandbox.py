@@ -1,22 +1,22 @@
 """Apps on a private local AWS, for the length of a test."""
 
-import asyncio
 import json
 import math
 import tempfile
 import uuid
-from collections.abc import Coroutine, Mapping
-from contextlib import AsyncExitStack, ExitStack, nullcontext, suppress
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 from uuid import UUID
 
-from msgflow.app import App, spec_of, swapped
+from msgflow.app import App, check_parts, spec_of, swapped
 from msgflow.aws import copies, wire
 from msgflow.aws.clients import BlockingAws, run_blocking
 from msgflow.aws.compose import attribute_value, destination
+from msgflow.aws.errors import AwsError, SetupError
 from msgflow.aws.gateway import Gateway
 from msgflow.aws.payloads import pointer_in
 from msgflow.aws.publishers import Publishing
@@ -37,13 +37,10 @@ from msgflow.stores.dynamo import DynamoStore
 from msgflow.stores.memory import MemoryStore
 from msgflow.stores.sql import SqlStore
 from msgflow.testing.draining import Draining
+from msgflow.testing.handler_loop import HandlerLoop
 from msgflow.testing.local import LocalAws
-from msgflow.testing.results import DeadLetter, bucket_of, messages_in, state_in
+from msgflow.testing.results import DeadLetter, bucket_of, messages_in, state_in, undeclared
 from msgflow.testing.startup import without_certificates
-from msgflow.worker.bridge import EngineThread
-from msgflow.worker.engine import lifespan_of
-
-T = TypeVar("T")
 
 
 class Sandbox:
@@ -55,12 +52,13 @@ class Sandbox:
     def __init__(self, *apps: App, store: Store | None = None, lifespan: Lifespan | None = None) -> None:
         if not apps or not all(isinstance(app, App) for app in apps):
             raise ConfigError("A Sandbox takes one or more apps: Sandbox(app) or Sandbox(shop, warehouse).")
+        check_parts(store, lifespan)
         self._apps, self._store, self._lifespan = apps, store, lifespan
         self._stack: ExitStack | None = None
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            self._aws = stack.enter_context(LocalAws(journal=True))
+            self._aws = stack.enter_context(LocalAws(journal=True, reuse_port=True))
             stack.enter_context(self._aws.activate())
             stack.enter_context(without_certificates(self._aws.url))
             stack.enter_context(local_names())
@@ -74,9 +72,9 @@ class Sandbox:
             apply(self._specs, clients, everything=True)
             self._gateway = Gateway(clients)
             self._publishing = Publishing(clients, bucket_of(self._specs))
-            self._thread = EngineThread()
-            stack.callback(self._thread.close)
-            self._running = self._enter_lifespans(stack)
+            self._handlers = HandlerLoop()
+            stack.callback(self._handlers.close)
+            self._running = self._handlers.enter_lifespans(self._specs)
             self._stack = stack.pop_all()
         return self
 
@@ -119,16 +117,21 @@ class Sandbox:
     def drain(self, *, limit: int = 500, timeout: Duration = 30) -> None:
         """Run the handlers until nothing is left to do. Delays and backoff take no real time.
 
-        Gives up after `limit` runs beyond ten for each queued message, or if nothing finishes for `timeout` seconds.
+        Gives up after `limit` successes beyond ten per queued message, or if nothing finishes for `timeout` seconds.
         """
+        self._check_open()
+        if not isinstance(limit, int | float):
+            raise ConfigError(f"limit must be a number of handler runs, not {limit!r}.")
         queued = sum(len(self._aws.peek(self._find(queue).name)) for spec in self._specs for queue in spec.queues)
         seconds = math.inf if timeout == math.inf else options.duration("timeout", timeout)
-        self._wait(Draining(self._aws, self._running, limit, seconds).run(queued))
+        Draining(self._aws, self._running, limit, seconds).run(self._handlers, queued)
 
     def published(self, target: Queue | Topic) -> list[Any]:
         """Every message that the topic or queue has been sent, once and in order."""
         to = self._find(target)
-        return messages_in(to, map(self._with_payload, _letters(self._aws.accepted(to.kind, to.name))))
+        if not ((sent := self._aws.accepted(to.kind, to.name)) or self._exists(to)):
+            warnings.warn(undeclared(to.kind, to.name), stacklevel=2)
+        return messages_in(to, map(self._with_payload, _letters(sent)))
 
     def dead_letters(self, queue: Queue) -> list[DeadLetter]:
         return [DeadLetter.of(letter) for letter in _letters(self._aws.peek(self._dlq(queue).name))]
@@ -158,34 +161,6 @@ class Sandbox:
                 store.check(handler.signature.session)
         return replace(spec, store=store, lifespan=self._lifespan or spec.lifespan)
 
-    def _enter_lifespans(self, stack: ExitStack) -> list[AppSpec]:
-        """Once, and in one task, as in a process. Returns the apps with lifespans that only hand that on."""
-        entered, ending = asyncio.Queue[list[AppSpec] | BaseException](), asyncio.Event()
-
-        async def live() -> None:
-            async with AsyncExitStack() as lifespans:
-                try:
-                    values = [await lifespans.enter_async_context(lifespan_of(spec)) for spec in self._specs]
-                except BaseException as error:
-                    entered.put_nowait(error)
-                    return
-                pairs = zip(self._specs, values, strict=True)
-                entered.put_nowait([replace(spec, lifespan=partial(nullcontext, value)) for spec, value in pairs])
-                await ending.wait()
-
-        stack.callback(asyncio.run_coroutine_threadsafe(live(), self._thread.loop).result)
-        stack.callback(self._thread.loop.call_soon_threadsafe, ending.set)
-        if isinstance(result := self._wait(entered.get()), BaseException):
-            raise result
-        return result
-
-    def _wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        future = asyncio.run_coroutine_threadsafe(coroutine, self._thread.loop)
-        try:
-            return future.result()
-        finally:
-            future.cancel()
-
     def _check_open(self) -> None:
         if self._stack is None:
             raise MsgflowError("This Sandbox is not running. Use it inside `with Sandbox(app) as aws:`.")
@@ -194,8 +169,16 @@ class Sandbox:
         self._check_open()
         return destination(target)
 
+    def _exists(self, to: Destination) -> bool:
+        with suppress(AwsError):
+            return bool(run_blocking(self._gateway.directory.attributes(to)))
+        return False
+
     def _dlq(self, queue: Queue) -> Destination:
-        return run_blocking(self._gateway.directory.facts(self._find(queue))).dlq
+        to = self._find(queue)
+        if to.kind != "queue" or not self._exists(to):
+            raise SetupError(f"The {to} has no dead letters here. Pass a queue that a handler reads.")
+        return run_blocking(self._gateway.directory.facts(to)).dlq
 
     def _with_payload(self, letter: Letter) -> Letter:
         """With the body that it points to in S3, if that is there."""

@@ -8,7 +8,7 @@ from examples.ordering.__main__ import NAMES
 from msgflow.testing import Sandbox, explore
 from tests.support.workers import ROOT
 
-pytestmark = pytest.mark.filterwarnings("ignore:explore used its budget")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:explore used its budget")
 
 
 @pytest.fixture(params=NAMES)

@@ -2,13 +2,19 @@ import asyncio
 import logging
 import os
 import re
+import selectors
 import sys
 import warnings
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
+from functools import partial
 from itertools import permutations
+from types import SimpleNamespace
 from typing import Annotated
 
+import aioboto3
+import boto3
 import pytest
+from botocore.httpsession import URLLib3Session
 from pydantic import BaseModel
 from sqlalchemy.orm import Session
 
@@ -32,7 +38,7 @@ from msgflow import (
 )
 from msgflow.testing import explore
 
-pytestmark = pytest.mark.filterwarnings("ignore:explore used its budget")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:explore used its budget")
 
 
 class Step(Message):
@@ -240,6 +246,113 @@ def test_handlers_that_share_a_lock_pass():
     assert not explore(*rendezvous(asyncio.Lock)).sampled
 
 
+async def in_a_group(coroutine):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(coroutine)
+
+
+def counting(wrap, guard=nullcontext):
+    """Each message adds one to a shared number, by reading it and writing it back."""
+
+    @asynccontextmanager
+    async def lifespan():
+        yield SimpleNamespace(total=0, counted=set(), guard=guard())
+
+    app = App("app", lifespan=lifespan)
+
+    @app.handler(inbox)
+    async def count(step: Echo, ctx: Context):
+        async def add(shared):
+            async with shared.guard:
+                total = shared.total
+                await asyncio.sleep(100)
+                if step.n not in shared.counted:
+                    shared.total, shared.counted = total + 1, shared.counted | {step.n}
+
+        await wrap(add(ctx.resources))
+
+    return app, [(inbox, Echo(n=1)), (inbox, Echo(n=2))], lambda aws: aws.resources.total == 2
+
+
+@pytest.mark.parametrize(
+    "wrap", [asyncio.gather, asyncio.create_task, asyncio.shield, in_a_group, partial(asyncio.wait_for, timeout=999)]
+)
+def test_a_race_in_a_task_that_the_handler_starts_is_found(wrap):
+    assert "is slow at the await at test_explore.py" in failure_of(*counting(wrap))
+
+
+def test_handlers_that_wait_for_each_other_by_other_means_wait_in_real_time_only_once(monkeypatch):
+    monkeypatch.setattr(sys.modules["msgflow.testing.explore.loop"], "PATIENCE", 0.05)
+    waits, select = [], selectors.DefaultSelector.select
+    monkeypatch.setattr(
+        selectors.DefaultSelector, "select", lambda self, seconds=None: waits.append(seconds) or select(self, seconds)
+    )
+    assert not explore(*counting(asyncio.gather, asyncio.Lock)).sampled
+    assert len([seconds for seconds in waits if seconds]) == 1
+
+
+def test_a_background_timer_does_not_keep_a_waiting_handler_from_timing_out(monkeypatch):
+    monkeypatch.setattr(sys.modules["msgflow.testing.explore.loop"], "PATIENCE", 0.05)
+
+    @asynccontextmanager
+    async def lifespan():
+        async def beat():
+            while True:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+
+        task = asyncio.create_task(beat())
+        yield
+        task.cancel()
+
+    app = App("app", retry=Retry(1), lifespan=lifespan)
+
+    @app.handler(inbox, timeout=3600)
+    async def hang(step: Step):
+        await asyncio.Future()
+
+    monkeypatch.setattr(sys.modules["msgflow.testing.explore.world"], "_TICK", 3600)
+    explore(app, steps(inbox, 1), lambda aws: "timed out" in aws.dead_letters(inbox)[0].error, budget=1)
+
+
+def test_a_task_that_outlives_its_handler_does_not_keep_the_run_going():
+    app, tasks = App("app"), []
+
+    async def for_ever():
+        while True:  # noqa: ASYNC110
+            await asyncio.sleep(1)
+
+    @app.handler(inbox)
+    async def start(step: Step):
+        tasks.append(asyncio.create_task(for_ever()))
+        await asyncio.sleep(2)
+
+    assert not explore(app, steps(inbox, 1), lambda aws: tasks.pop().cancel()).sampled
+
+
+def test_a_crash_between_two_awaits_of_a_handler_is_found():
+    app = App("app", lifespan=fresh_list)
+
+    @app.handler(fifo)
+    async def charge(step: Step, ctx: Context):
+        await asyncio.sleep(0)
+        if "seen" not in ctx.resources:
+            ctx.resources.append("seen")
+            await asyncio.sleep(0)
+            ctx.resources.append("charged")
+
+    assert "crashes at the await at" in failure_of(app, steps(fifo, 1), lambda aws: "charged" in aws.resources)
+
+
+def test_a_done_mark_lasts_no_longer_than_the_apps_remember():
+    app = App("app", store=DynamoStore("never-reached", remember=1))
+
+    @app.handler(fifo)
+    def note(step: Step, log: State[Log]):
+        log.setdefault(Log()).seen.append(step.n)
+
+    assert "crashes before it deletes" in failure_of(app, steps(fifo, 1), expect_log(1))
+
+
 def test_a_handler_that_waits_for_ever_times_out():
     app = App("app", retry=Retry(1))
 
@@ -307,6 +420,28 @@ def test_within_the_budget_there_is_no_warning():
         assert 1 < explore(logging_app(inbox), steps(inbox, 1), expect_log(1)).runs < 500
 
 
+@pytest.mark.parametrize(("budget", "disturbances"), [(1, -1), (3, 0), (30, 1), (500, 2)])
+def test_the_result_says_with_how_many_disturbances_every_run_was_tried(budget, disturbances):
+    assert explore(logging_app(inbox), steps(inbox, 1, 2), lambda aws: None, budget=budget).disturbances == disturbances
+
+
+def test_a_replay_that_fits_no_run_is_pointed_out():
+    with pytest.warns(UserWarning, match="have no run '77:5'"):
+        explore(logging_app(inbox), steps(inbox, 1, 2), expect_log(1, 2), replay="77:5")
+
+
+def test_a_topic_that_no_app_declares_is_pointed_out():
+    app = App("app", publishes=[Topic("quiet")])
+
+    @app.handler(inbox)
+    def forward(step: Step, ctx: Context):
+        ctx.publish(Topic("forgotten"), step)
+
+    with pytest.warns(UserWarning, match="No app here declares") as warned:
+        explore(app, steps(inbox, 1), lambda aws: aws.published(Topic("quiet")) == aws.published(Topic("typo")))
+    assert [str(warning.message).split("'")[1] for warning in warned] == ["forgotten", "typo"]
+
+
 def test_crashes_are_sampled_even_when_the_orders_alone_exceed_the_budget():
     app = appending_app(inbox, stored(lifespan=fresh_list))
     text = failure_of(app, steps(inbox, *range(8)), lambda aws: len(aws.resources) == 8, budget=60)
@@ -358,6 +493,38 @@ def test_handlers_get_dummy_credentials_and_a_loopback_endpoint(monkeypatch):
     assert dict(os.environ) == before
 
 
+def test_a_handlers_own_clients_fail_at_once_and_send_nothing(monkeypatch):
+    sent, app = [], App("app", retry=Retry(1))
+    monkeypatch.setattr(URLLib3Session, "send", lambda session, request: sent.append(request.url))
+    made_at_import = boto3.client("sqs", endpoint_url="https://aws.invalid")
+
+    @app.handler(inbox)
+    async def call(step: Step):
+        if step.n == 1:
+            made_at_import.list_queues()
+        elif step.n == 2:
+            boto3.client("sqs").list_queues()
+        else:
+            async with aioboto3.Session().client("sqs") as sqs:
+                await sqs.list_queues()
+
+    def check(aws):
+        assert ["explore has no AWS" in letter.error for letter in aws.dead_letters(inbox)] == [True] * 3
+
+    explore(app, steps(inbox, 1, 2, 3), check, budget=1)
+    assert sent == []
+
+
+def test_a_client_for_a_server_on_this_machine_still_reaches_it(aws):
+    app, sqs = App("app"), aws.client("sqs")
+
+    @app.handler(inbox)
+    def create(step: Step):
+        sqs.create_queue(QueueName="made")
+
+    explore(app, steps(inbox, 1), lambda _: aws.peek("made") == [], budget=1)
+
+
 def test_runs_leave_the_log_alone(caplog):
     app = App("app")
 
@@ -394,6 +561,7 @@ def test_what_memory_cannot_commit_is_refused_with_a_remedy(tmp_path):
         ({"messages": [Step(n=1)]}, "each with its target"),
         ({"messages": steps(Topic("elsewhere"), 1)}, "No handler here reads the topic 'elsewhere'"),
         ({"check": None}, "check must be a function"),
+        ({"lifespan": fresh_list.__wrapped__}, "decorated with"),
         ({"budget": 0}, "budget must be"),
         ({"replay": "again"}, "names no run"),
     ],

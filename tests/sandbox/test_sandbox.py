@@ -1,8 +1,11 @@
 import asyncio
 import os
+import socket
 import ssl
 import subprocess
 import sys
+import threading
+import warnings
 from datetime import timedelta
 
 import boto3
@@ -10,8 +13,8 @@ import pytest
 from aiobotocore.httpsession import AIOHTTPSession
 from botocore.awsrequest import AWSRequest
 
-from msgflow import App, ConfigError, Context, Message, MsgflowError, Queue, Retry, SqlStore, State, Topic
-from msgflow.testing import Sandbox
+from msgflow import App, ConfigError, Context, Message, MsgflowError, Publisher, Queue, Retry, SqlStore, State, Topic
+from msgflow.testing import Sandbox, handler_loop
 from msgflow.testing.startup import without_certificates
 from tests.support.orders import History, Paid, Ping
 
@@ -99,6 +102,63 @@ def test_drain_gives_up_on_a_handler_that_hangs():
         aws.publish(inbox, Paid(order="a"))
         with pytest.raises(AssertionError, match="nothing finished"):
             aws.drain(timeout=timedelta(seconds=0.2))
+
+
+def test_drain_gives_up_on_a_handler_that_blocks_its_loop_and_the_sandbox_still_closes(monkeypatch):
+    monkeypatch.setattr(handler_loop, "PATIENCE", 0.1)
+    app, released = App("app"), threading.Event()
+
+    @app.handler(inbox)
+    async def block(event: Paid):
+        released.wait()
+
+    try:
+        with Sandbox(app) as aws:
+            aws.publish(inbox, Paid(order="a"))
+            with pytest.raises(AssertionError, match=r"nothing finished.*now at order:a"):
+                aws.drain(timeout=1)
+            with pytest.raises(AssertionError, match="still blocks the event loop"):
+                aws.drain()
+    finally:
+        released.set()
+
+
+def test_a_publisher_that_is_kept_for_the_process_reaches_each_sandbox_in_turn():
+    out = Topic("out")
+    with Publisher() as publisher:
+        for n in (1, 2):
+            with Sandbox(App("app", publishes=[inbox, out])) as aws:
+                publisher.publish(inbox, Ping(n=n))
+                publisher.publish(out, Ping(n=n))
+                assert aws.published(inbox) == aws.published(out) == [Ping(n=n)]
+
+
+def test_a_sandbox_starts_when_the_last_ones_port_has_been_taken():
+    with Sandbox(App("app")):
+        port = int(os.environ["AWS_ENDPOINT_URL"].rpartition(":")[2])
+    with socket.create_server(("127.0.0.1", port)), Sandbox(App("app", publishes=[inbox])) as aws:
+        aws.publish(inbox, Ping())
+        assert aws.published(inbox) == [Ping()]
+
+
+def test_asking_about_a_misspelt_name_is_pointed_out():
+    with Sandbox(App("app", publishes=[Topic("out")])) as aws:
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            assert aws.published(Topic("out")) == []
+        with pytest.warns(UserWarning, match="No app here declares the topic 'otu'"):
+            aws.published(Topic("otu"))
+        for target in (Topic("out"), Queue("absent")):
+            with pytest.raises(ConfigError, match="Pass a queue that a handler reads"):
+                aws.dead_letters(target)
+
+
+def test_bad_arguments_are_refused_with_a_remedy():
+    with pytest.raises(ConfigError, match="store must be a DynamoStore"):
+        Sandbox(App("app"), store="sqlite://")
+    with pytest.raises(MsgflowError, match="Use it inside"):
+        Sandbox(App("app")).drain()
+    with Sandbox(App("app")) as aws, pytest.raises(ConfigError, match="limit must be a number"):
+        aws.drain(limit=None)
 
 
 def test_publishing_to_an_undeclared_topic_names_it():

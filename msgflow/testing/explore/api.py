@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import socket
 import warnings
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,17 +9,17 @@ from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from msgflow.app import App
+from msgflow.app import App, check_parts
 from msgflow.core import options
 from msgflow.core.errors import ConfigError
 from msgflow.core.message import Message
 from msgflow.core.resources import Queue, Topic, local_names
 from msgflow.core.spec import Lifespan
 from msgflow.testing.explore.loop import SteppingLoop
+from msgflow.testing.explore.offline import without_aws
 from msgflow.testing.explore.scenario import Scenario
 from msgflow.testing.explore.search import Plan, Search, Trial
 from msgflow.testing.explore.story import log_as_steps
-from msgflow.testing.local.environment import activated
 
 T = TypeVar("T")
 _REPLAY = re.compile(r"-|\d{1,9}:\d{1,9}(,\d{1,9}:\d{1,9})*")
@@ -35,6 +34,8 @@ class Explored:
     runs: int
     sampled: bool
     """The budget ended before every order had been tried, both undisturbed and with each single disturbance."""
+    disturbances: int = -1
+    """Every run with up to this many disturbances was tried. -1 if not even every order was."""
 
 
 def explore(
@@ -66,14 +67,15 @@ def explore(
     if replay is not None and not (isinstance(replay, str) and _REPLAY.fullmatch(replay)):
         raise ConfigError(f"replay={replay!r} names no run. Copy it from the end of a failure's message.")
     options.whole("budget", budget, least=1)
+    check_parts(None, lifespan)
 
-    with socket.socket() as closed, local_names(), log_as_steps():
-        closed.bind(("127.0.0.1", 0))  # It never listens, so a handler's own AWS client reaches nothing.
-        with activated(f"http://127.0.0.1:{closed.getsockname()[1]}"):
-            scenario = Scenario(apps, pairs, check, lifespan)
-            result = simulate(_search(scenario, budget, seed) if replay is None else _replay(scenario, replay))
+    with without_aws(), local_names(), log_as_steps():
+        scenario = Scenario(apps, pairs, check, lifespan)
+        result = simulate(_search(scenario, budget, seed) if replay is None else _replay(scenario, replay))
     if isinstance(result, AssertionError):
         raise result
+    for doubt in sorted(scenario.doubts):
+        warnings.warn(doubt, stacklevel=2)
     if result.sampled:
         warnings.warn(
             f"explore used its budget of {budget:,} runs, so it sampled by seed={seed!r} and some runs were not tried. "
@@ -103,7 +105,7 @@ def simulate(coroutine: Coroutine[Any, Any, T]) -> T:
 async def _search(scenario: Scenario, budget: int, seed: int) -> Explored | AssertionError:
     search = Search(scenario.run, budget, seed)
     if (failed := await search.shortest_failure()) is None:
-        return Explored(search.runs, sampled=search.covered < 1)
+        return Explored(search.runs, sampled=search.covered < 1, disturbances=search.covered)
     if search.runs == 1:
         return _error(failed)
     await scenario.run(first := Trial({}))
@@ -112,7 +114,11 @@ async def _search(scenario: Scenario, budget: int, seed: int) -> Explored | Asse
 
 async def _replay(scenario: Scenario, replay: str) -> Explored | AssertionError:
     plan: Plan = {int(number): int(option) for number, option in re.findall(r"(\d+):(\d+)", replay)}
-    await scenario.run(trial := Trial(plan))
+    await scenario.run(trial := Trial(dict(plan)))
+    if any(trial.plan.get(number, 0) != option or number >= len(trial.costs) for number, option in plan.items()):
+        scenario.doubts.add(
+            f"These handlers and messages have no run {replay!r}, so another was tried. Drop replay= to try them all."
+        )
     return _error(trial) if trial.failure else Explored(1, sampled=False)
 
 

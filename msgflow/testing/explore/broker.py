@@ -34,7 +34,8 @@ class Broker:
         """Of the queues that the apps read, by name."""
         self.queues = defaultdict[str, list[Entry]](list)
         self.sent = defaultdict[tuple[str, str], list[Delivery]](list)
-        """All that each queue or topic has accepted, by kind and name."""
+        """All that each queue or topic has accepted, by kind and name. Asking about one adds it too."""
+        self.declared = {(to.kind, to.name) for app in apps for to in map(destination_of, app.publishes)}
         for app in apps:
             for queue in app.queues:
                 self._declare(app, queue, max_receives)
@@ -85,6 +86,7 @@ class Broker:
         at = destination_of(queue)
         dlq = Destination("queue", at.name.removesuffix(".fifo") + ("-dlq.fifo" if at.fifo else "-dlq"))
         self.facts[at.name] = QueueFacts(at, limits.QUEUE_BYTES, max_receives, dlq, limits.QUEUE_BYTES)
+        self.declared |= {(to.kind, to.name) for to in (at, dlq, *map(destination_of, queue.subscribe))}
         types = {name for handler in app.handlers_on(queue) for name in handler.signature.types}
         for topic in queue.subscribe:
             self._subscribers[destination_of(topic).name].append((at.name, types if queue.filter else None))

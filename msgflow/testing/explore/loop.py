@@ -1,17 +1,18 @@
-"""An event loop that can tell when nothing is left to run, and can stop a handler at each of its awaits."""
+"""An event loop that can tell when nothing is left to run."""
 
 import asyncio
+import inspect
 import selectors
 import time
-import types
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar, copy_context
-from pathlib import Path
 from typing import Any, TypeVar
 
+from msgflow.testing.explore.stepping import Line, Stepping
+
 T = TypeVar("T")
-_PATIENCE = 5  # Seconds for which real I/O may keep everything else waiting.
-_in_handler = ContextVar("in_handler", default=False)
+PATIENCE = 5  # Seconds for which real I/O may keep everything else waiting.
+_stepping = ContextVar[Stepping | None]("stepping", default=None)
 
 
 class _Selector(selectors.DefaultSelector):
@@ -20,25 +21,30 @@ class _Selector(selectors.DefaultSelector):
     def __init__(self) -> None:
         super().__init__()
         self.waiter: asyncio.Future[None] | None = None
-        self.sleeps: list[asyncio.Future[None]] = []
-        self.outside = 0
-        """How many handlers wait for something that the simulation does not control."""
-        self.skipped = 0.0
+        self.calls: set[Stepping] = set()
+        self.threads = 0
+        self.skipped = self.waited = 0.0
+        self._mutual: set[Line] = set()
+        """Where a handler has waited in vain while another was paused, so probably for that one."""
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         if self.waiter is None or self.waiter.done():
             return [] if timeout == 0 and self.waiter else super().select(timeout)
+        free = [call for call in self.calls if not call.paused]
+        any_paused = len(free) < len(self.calls)
+        waits = {line for call in free for line in call.waits if not (any_paused and line in self._mutual)}
         if timeout == 0:
-            return super().select(0) if self.outside else []
-        if self.outside:
-            self.sleeps = [sleep for sleep in self.sleeps if not sleep.done()]
-            if self.sleeps and timeout:
-                self.skipped += timeout
-                return []
-            if timeout is not None and timeout < _PATIENCE:
-                return super().select(timeout)
-            if events := super().select(_PATIENCE):
-                return events
+            return super().select(0) if waits or self.threads else []
+        if timeout and any(not sleep.done() for call in free for sleep in call.sleeps):
+            self.skipped += timeout
+            return []
+        if (waits or self.threads) and self.waited < PATIENCE:
+            began = time.monotonic()
+            events = super().select(min(timeout or PATIENCE, PATIENCE - self.waited))
+            self.waited = 0 if events else self.waited + time.monotonic() - began
+            return events
+        if any_paused:
+            self._mutual |= waits
         self.waiter.set_result(None)
         return []
 
@@ -58,13 +64,20 @@ class SteppingLoop(asyncio.SelectorEventLoop):
 
     def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> asyncio.TimerHandle:  # type: ignore[override]
         # Only sleeps are skipped. A timeout around real I/O has to leave that I/O its time.
-        if _in_handler.get() and getattr(callback, "__name__", "") == "_set_result_unless_cancelled":
-            self._watch.sleeps.append(args[0])
+        if (call := _stepping.get()) and getattr(callback, "__name__", "") == "_set_result_unless_cancelled":
+            call.sleeps = [*(sleep for sleep in call.sleeps if not sleep.done()), args[0]]
         return super().call_later(delay, callback, *args, context=context)
+
+    def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
+        if (call := _stepping.get()) is None or call.ended or not inspect.iscoroutine(coro):
+            return super().create_task(coro, **options)
+        task = super().create_task(call.run(coro), **options)
+        task.add_done_callback(lambda _: coro.close())  # It may be cancelled before it begins.
+        return task
 
     async def quiet(self) -> None:
         """Returns once every task waits for the caller, or for another task."""
-        self._watch.waiter = self.create_future()
+        self._watch.waiter, self._watch.waited = self.create_future(), 0
         try:
             await self._watch.waiter
         finally:
@@ -72,9 +85,9 @@ class SteppingLoop(asyncio.SelectorEventLoop):
 
     def in_thread(self, function: Callable[[], T]) -> asyncio.Future[T]:
         def finished(_: object) -> None:
-            self._watch.outside -= 1
+            self._watch.threads -= 1
 
-        self._watch.outside += 1
+        self._watch.threads += 1
         future = self.run_in_executor(None, copy_context().run, function)
         future.add_done_callback(finished)
         return future
@@ -84,53 +97,17 @@ class SteppingLoop(asyncio.SelectorEventLoop):
     ) -> asyncio.Task[T]:
         """Start `function`. Whenever an await of its is over, `pause` is told where, and decides when it goes on."""
 
-        async def call() -> T:
+        async def begin() -> T:
             return await function()
 
         async def run() -> T:
-            _in_handler.set(True)
-            result: T = await self._drive(call(), pause)
-            return result
+            _stepping.set(call := Stepping(pause))
+            self._watch.calls.add(call)
+            try:
+                result: T = await call.run(begin())
+                return result
+            finally:
+                call.ended = True
+                self._watch.calls.remove(call)
 
         return self.create_task(run())
-
-    @types.coroutine
-    def _drive(
-        self, coroutine: Coroutine[Any, Any, Any], pause: Callable[[str], Awaitable[None]]
-    ) -> Generator[Any, None, Any]:
-        error: BaseException | None = None
-        while True:
-            try:
-                awaited = coroutine.send(None) if error is None else coroutine.throw(error)
-            except StopIteration as stop:
-                return stop.value
-            frames = list(_frames(coroutine))
-            # A lock or a queue is up to another handler, which may well be paused.
-            outside = _module(frames[-1]) not in ("asyncio.locks", "asyncio.queues")
-            try:
-                self._watch.outside += outside
-                try:
-                    yield awaited
-                finally:
-                    self._watch.outside -= outside
-                yield from pause(_place(frames)).__await__()
-                error = None
-            except BaseException as raised:
-                error = raised
-
-
-def _frames(coroutine: Any) -> Iterator[types.FrameType]:
-    while frame := getattr(coroutine, "cr_frame", None):
-        yield frame
-        coroutine = coroutine.cr_await
-
-
-def _module(frame: types.FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
-
-
-def _place(frames: list[types.FrameType]) -> str:
-    """The line in the function that msgflow called last: the handler, or middleware around it."""
-    ours = max(index for index, frame in enumerate(frames) if _module(frame).startswith("msgflow."))
-    frame = frames[min(ours + 1, len(frames) - 1)]
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"

@@ -16,13 +16,14 @@ from msgflow.core.message import Message
 from msgflow.core.resources import Queue, Topic, destination_of
 from msgflow.core.spec import AppSpec, Handler, Lifespan
 from msgflow.stores.memory import MemoryStore
+from msgflow.stores.records import REMEMBER
 from msgflow.testing.explore.end import EndState
 from msgflow.testing.explore.schedule import Schedule
 from msgflow.testing.explore.search import Trial
 from msgflow.testing.explore.stage import current
 from msgflow.testing.explore.story import Story, telling
 from msgflow.testing.explore.world import World
-from msgflow.testing.results import bucket_of
+from msgflow.testing.results import bucket_of, undeclared
 
 _IN_MEMORY = "explore runs in memory, so it cannot commit {}. Test this app in a Sandbox, or keep the data in State."
 
@@ -59,10 +60,13 @@ class Scenario:
         read = {*map(destination_of, queues), *(destination_of(topic) for q in queues for topic in q.subscribe)}
         if unread := next((packet.to for packet in self._packets if packet.to not in read), None):
             raise ConfigError(f"No handler here reads the {unread}. Subscribe a queue to it, or pass its app as well.")
+        self._remember = max((spec.store.remember for spec in self._specs if spec.store), default=REMEMBER)
+        self.doubts: set[str] = set()
+        """Why a pass may mean less than it seems to."""
 
     async def run(self, trial: Trial) -> None:
         """Sets the trial's story, and its failure if it has one."""
-        store, story = _Store(), Story()
+        store, story = _Store(remember=self._remember), Story()
         trial.story = story
         telling.set(story)
         specs = [replace(spec, store=spec.store and store) for spec in self._specs]
@@ -79,6 +83,7 @@ class Scenario:
                 raise store.refused
             if not trial.failure:
                 trial.failure = await self._judge(EndState(specs, world.broker, resources))
+            self.doubts.update(undeclared(*target) for target in world.broker.sent.keys() - world.broker.declared)
 
     async def _enter_lifespans(self, specs: Sequence[AppSpec], stack: AsyncExitStack) -> dict[str, Any]:
         if self._lifespan:

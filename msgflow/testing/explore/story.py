@@ -44,7 +44,7 @@ class Story:
         elif pause.kind == "commit" and isinstance(error, Conflict):
             self.does(activity, "finds that another worker wrote first, and starts again")
         elif pause.kind == "commit" and activity.ran:
-            self.does(activity, "writes the result to the store")
+            self.does(activity, "writes the attempt's outcome to the store")
         activity.ran &= pause.kind != "commit"
 
     def __str__(self) -> str:

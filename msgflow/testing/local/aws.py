@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, Self
 
 from moto.sqs.models import sqs_backends
@@ -14,14 +14,18 @@ from msgflow.testing.local.router import Router
 from msgflow.testing.local.server import Server
 from msgflow.testing.local.world import ACCOUNT, World
 
+_given_up: list[int] = []
+
 
 class LocalAws:
     """SQS, SNS, DynamoDB, S3 and moto's other services, served on loopback for the length of a `with` block.
 
     Each instance has its own state. `calls` counts the requests by "service:Action", a long poll from its start.
+    With `reuse_port` it takes the port of the last such instance, so that clients which were made for that one work.
     """
 
-    def __init__(self, *, journal: bool = False) -> None:
+    def __init__(self, *, journal: bool = False, reuse_port: bool = False) -> None:
+        self._ports = _given_up if reuse_port else []
         self.calls: Counter[str] = Counter()
         self._world = World(journal=journal)
         self._server: Server | None = None
@@ -33,7 +37,9 @@ class LocalAws:
         # moto asks boto3 for its regions, which fails if AWS_PROFILE names no profile. That makes no request.
         with environment.activated("http://127.0.0.1"):
             router = Router(self._world, self.calls)
-        self._server = Server(router)
+        with suppress(IndexError, OSError):  # There is none, or another program has taken it.
+            self._server = Server(router, self._ports.pop())
+        self._server = self._server or Server(router)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -42,6 +48,7 @@ class LocalAws:
             self._world.announce()
         if self._server:
             self._server.stop()
+            self._ports.append(self._server.server_address[1])
         while self._clients:
             self._clients.popitem()[1].close()
         self._world.erase()

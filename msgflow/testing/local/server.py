@@ -45,11 +45,12 @@ class Handler(MotoRequestHandler):
 
 class Server(socketserver.TCPServer):
     request_queue_size = 1024
+    allow_reuse_address = True
     # werkzeug's handler reads these.
     ssl_context, multithread, multiprocess = None, True, False
 
-    def __init__(self, app: Callable[[Json], Response]) -> None:
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, app: Callable[[Json], Response], port: int = 0) -> None:
+        super().__init__(("127.0.0.1", port), Handler)
         self.app = app
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
         self._stopping = False
