@@ -4,6 +4,7 @@ import os
 import re
 import selectors
 import sys
+import threading
 import warnings
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
@@ -61,6 +62,11 @@ inbox, fifo = Queue("inbox"), Queue("inbox.fifo")
 @asynccontextmanager
 async def fresh_list():
     yield []
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(sys.modules["msgflow.testing.explore.loop"], "PATIENCE", 0.05)
 
 
 def stored(name="app", **options):
@@ -281,8 +287,7 @@ def test_a_race_in_a_task_that_the_handler_starts_is_found(wrap):
     assert "is slow at the await at test_explore.py" in failure_of(*counting(wrap))
 
 
-def test_handlers_that_wait_for_each_other_by_other_means_wait_in_real_time_only_once(monkeypatch):
-    monkeypatch.setattr(sys.modules["msgflow.testing.explore.loop"], "PATIENCE", 0.05)
+def test_handlers_that_wait_for_each_other_by_other_means_wait_in_real_time_only_once(impatient, monkeypatch):
     waits, select = [], selectors.DefaultSelector.select
     monkeypatch.setattr(
         selectors.DefaultSelector, "select", lambda self, seconds=None: waits.append(seconds) or select(self, seconds)
@@ -291,9 +296,7 @@ def test_handlers_that_wait_for_each_other_by_other_means_wait_in_real_time_only
     assert len([seconds for seconds in waits if seconds]) == 1
 
 
-def test_a_background_timer_does_not_keep_a_waiting_handler_from_timing_out(monkeypatch):
-    monkeypatch.setattr(sys.modules["msgflow.testing.explore.loop"], "PATIENCE", 0.05)
-
+def test_a_background_timer_does_not_keep_a_waiting_handler_from_timing_out(impatient, monkeypatch):
     @asynccontextmanager
     async def lifespan():
         async def beat():
@@ -329,18 +332,46 @@ def test_a_task_that_outlives_its_handler_does_not_keep_the_run_going():
     assert not explore(app, steps(inbox, 1), lambda aws: tasks.pop().cancel()).sampled
 
 
-def test_a_crash_between_two_awaits_of_a_handler_is_found():
-    app = App("app", lifespan=fresh_list)
+def test_a_wide_fan_out_keeps_its_order_and_does_not_use_up_the_budget():
+    app = App("app")
 
-    @app.handler(fifo)
-    async def charge(step: Step, ctx: Context):
-        await asyncio.sleep(0)
-        if "seen" not in ctx.resources:
-            ctx.resources.append("seen")
-            await asyncio.sleep(0)
-            ctx.resources.append("charged")
+    @app.handler(inbox, retry=Retry(1))
+    async def spread(step: Echo):
+        order = []
 
-    assert "crashes at the await at" in failure_of(app, steps(fifo, 1), lambda aws: "charged" in aws.resources)
+        async def part(n):
+            for lap in range(3):
+                await asyncio.sleep(0)
+                order.append((lap, n))
+
+        await asyncio.gather(*map(part, range(100)))
+        assert order == sorted(order)
+
+    assert not explore(app, [(inbox, Echo(n=1)), (inbox, Echo(n=2))], lambda aws: not aws.dead_letters(inbox)).sampled
+
+
+def test_a_task_that_handlers_share_outlives_the_one_that_started_it(impatient):
+    app = App("app", lifespan=fresh_list, retry=Retry(1))
+
+    @app.handler(inbox)
+    async def use_token(step: Echo, ctx: Context):
+        if not ctx.resources:
+            ctx.resources.append(asyncio.create_task(asyncio.sleep(1, "token")))
+        assert await asyncio.shield(ctx.resources[0]) == "token"
+
+    explore(app, [(inbox, Echo(n=1)), (inbox, Echo(n=2))], lambda aws: not aws.dead_letters(inbox))
+
+
+def test_real_io_that_ends_by_setting_an_event_is_waited_for():
+    app = App("app", retry=Retry(1))
+
+    @app.handler(inbox)
+    async def read(step: Step):
+        arrived = asyncio.Event()
+        threading.Timer(0.05, asyncio.get_running_loop().call_soon_threadsafe, [arrived.set]).start()
+        await arrived.wait()
+
+    explore(app, steps(inbox, 1), lambda aws: not aws.dead_letters(inbox), budget=1)
 
 
 def test_a_done_mark_lasts_no_longer_than_the_apps_remember():
@@ -353,7 +384,7 @@ def test_a_done_mark_lasts_no_longer_than_the_apps_remember():
     assert "crashes before it deletes" in failure_of(app, steps(fifo, 1), expect_log(1))
 
 
-def test_a_handler_that_waits_for_ever_times_out():
+def test_a_handler_that_waits_for_ever_times_out(impatient):
     app = App("app", retry=Retry(1))
 
     @app.handler(inbox)
@@ -496,7 +527,7 @@ def test_handlers_get_dummy_credentials_and_a_loopback_endpoint(monkeypatch):
 def test_a_handlers_own_clients_fail_at_once_and_send_nothing(monkeypatch):
     sent, app = [], App("app", retry=Retry(1))
     monkeypatch.setattr(URLLib3Session, "send", lambda session, request: sent.append(request.url))
-    made_at_import = boto3.client("sqs", endpoint_url="https://aws.invalid")
+    made_at_import = boto3.client("sqs", endpoint_url="https://sqs.no-such-region.amazonaws.com")
 
     @app.handler(inbox)
     async def call(step: Step):
@@ -515,7 +546,7 @@ def test_a_handlers_own_clients_fail_at_once_and_send_nothing(monkeypatch):
     assert sent == []
 
 
-def test_a_client_for_a_server_on_this_machine_still_reaches_it(aws):
+def test_a_client_for_an_emulator_still_reaches_it(aws):
     app, sqs = App("app"), aws.client("sqs")
 
     @app.handler(inbox)

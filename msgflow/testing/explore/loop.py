@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
-from msgflow.testing.explore.stepping import Line, Stepping
+from msgflow.testing.explore.stepping import Await, Stepping
 
 T = TypeVar("T")
 PATIENCE = 5  # Seconds for which real I/O may keep everything else waiting.
@@ -24,18 +24,17 @@ class _Selector(selectors.DefaultSelector):
         self.calls: set[Stepping] = set()
         self.threads = 0
         self.skipped = self.waited = 0.0
-        self._mutual: set[Line] = set()
-        """Where a handler has waited in vain while another was paused, so probably for that one."""
+        self._vain: set[Await] = set()
+        """Where patience has run out before."""
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         if self.waiter is None or self.waiter.done():
             return [] if timeout == 0 and self.waiter else super().select(timeout)
         free = [call for call in self.calls if not call.paused]
-        any_paused = len(free) < len(self.calls)
-        waits = {line for call in free for line in call.waits if not (any_paused and line in self._mutual)}
+        waits = {at for call in free for at in +call.awaits if self._may_be_io(at, len(free) < len(self.calls))}
         if timeout == 0:
             return super().select(0) if waits or self.threads else []
-        if timeout and any(not sleep.done() for call in free for sleep in call.sleeps):
+        if timeout and any(call.sleeps for call in free):
             self.skipped += timeout
             return []
         if (waits or self.threads) and self.waited < PATIENCE:
@@ -43,10 +42,15 @@ class _Selector(selectors.DefaultSelector):
             events = super().select(min(timeout or PATIENCE, PATIENCE - self.waited))
             self.waited = 0 if events else self.waited + time.monotonic() - began
             return events
-        if any_paused:
-            self._mutual |= waits
+        self._vain |= waits
         self.waiter.set_result(None)
         return []
+
+    def _may_be_io(self, at: Await, another_is_paused: bool) -> bool:
+        """If not, it is up to another handler, and no real time need pass."""
+        if another_is_paused:
+            return at.on != "lock" and at not in self._vain
+        return at.on == "other" or at not in self._vain
 
 
 class SteppingLoop(asyncio.SelectorEventLoop):
@@ -65,13 +69,14 @@ class SteppingLoop(asyncio.SelectorEventLoop):
     def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> asyncio.TimerHandle:  # type: ignore[override]
         # Only sleeps are skipped. A timeout around real I/O has to leave that I/O its time.
         if (call := _stepping.get()) and getattr(callback, "__name__", "") == "_set_result_unless_cancelled":
-            call.sleeps = [*(sleep for sleep in call.sleeps if not sleep.done()), args[0]]
+            call.sleeps.add(args[0])
+            args[0].add_done_callback(call.sleeps.discard)
         return super().call_later(delay, callback, *args, context=context)
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         if (call := _stepping.get()) is None or call.ended or not inspect.iscoroutine(coro):
             return super().create_task(coro, **options)
-        task = super().create_task(call.run(coro), **options)
+        task = super().create_task(call.run(coro, child=True), **options)
         task.add_done_callback(lambda _: coro.close())  # It may be cancelled before it begins.
         return task
 
@@ -93,7 +98,7 @@ class SteppingLoop(asyncio.SelectorEventLoop):
         return future
 
     def stepwise(
-        self, function: Callable[[], Awaitable[T]], pause: Callable[[str], Awaitable[None]]
+        self, function: Callable[[], Awaitable[T]], pause: Callable[[str], asyncio.Future[None]]
     ) -> asyncio.Task[T]:
         """Start `function`. Whenever an await of its is over, `pause` is told where, and decides when it goes on."""
 
@@ -107,7 +112,6 @@ class SteppingLoop(asyncio.SelectorEventLoop):
                 result: T = await call.run(begin())
                 return result
             finally:
-                call.ended = True
                 self._watch.calls.remove(call)
 
         return self.create_task(run())

@@ -1,5 +1,6 @@
 """Keeps handlers' own AWS clients away from AWS, where each of hundreds of runs would leave its effects."""
 
+import re
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,7 +14,7 @@ from botocore.httpsession import URLLib3Session
 
 from msgflow.testing.local.environment import activated
 
-_LOOPBACK = ("127.0.0.1", "::1", "localhost")
+_AWS_HOST = re.compile(r"\.(amazonaws\.com(\.cn)?|amazonaws\.eu|aws)$")
 
 
 class NoAws(BotoCoreError):  # type: ignore[misc]
@@ -24,20 +25,20 @@ class NoAws(BotoCoreError):  # type: ignore[misc]
 
 @contextmanager
 def without_aws() -> Iterator[None]:
-    """Clients that were given an endpoint on this machine still reach it."""
+    """Clients that were given an endpoint outside AWS, such as an emulator's, still reach it."""
     with socket.socket() as closed, ExitStack() as stack:
         closed.bind(("127.0.0.1", 0))  # It never listens, so that other SDKs and child processes reach nothing.
-        port = closed.getsockname()[1]
-        stack.enter_context(activated(f"http://127.0.0.1:{port}"))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        stack.enter_context(activated(f"http://{address}"))
         for session in (URLLib3Session, AIOHTTPSession):
-            stack.enter_context(mock.patch.object(session, "send", _guarded(session.send, port)))
+            stack.enter_context(mock.patch.object(session, "send", _guarded(session.send, address)))
         yield
 
 
-def _guarded(send: Any, closed_port: int) -> Any:
+def _guarded(send: Any, closed: str) -> Any:
     def guarded(session: Any, request: Any) -> Any:
         url = urlsplit(request.url)
-        if url.hostname not in _LOOPBACK or url.port == closed_port:
+        if url.netloc == closed or _AWS_HOST.search(url.hostname or ""):
             raise NoAws
         return send(session, request)
 

@@ -54,7 +54,7 @@ class Schedule:
             overlaps: list[Option] = [(1, partial(self._resume, p)) for p in others if p.activity is not first.activity]
             starts = self._starts(1) if len(world.activities) < _AT_ONCE else []
             options += [(cost, partial(self._leave, first, move)) for cost, move in [*overlaps, *starts]]
-        if first.activity.has_effects:
+        if first.activity.has_effects and first.kind != "await":
             first.activity.has_effects = False  # Until it does more, a later crash would come to the same.
             options.append((1, partial(self._crash, first)))
         return options

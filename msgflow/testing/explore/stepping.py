@@ -1,32 +1,49 @@
-"""Stops an async handler, and the tasks that it starts, after each of their awaits."""
+"""Stops an async handler, and the tasks that it starts, after their awaits."""
 
 import asyncio
 import types
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Coroutine, Generator, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-Line = tuple[types.CodeType, int]
+_STOPS_PER_AWAIT = 3  # In the tasks that one call starts, so that a wide fan-out does not multiply the runs.
 
 
-@dataclass(eq=False)
+class Await(NamedTuple):
+    stack: tuple[tuple[types.CodeType, int], ...]
+    on: Literal["lock", "event", "other"]
+    """One of asyncio's locks or queues; its Event, through which anyio also waits for sockets; or anything else."""
+
+
 class Stepping:
-    """One call of a handler. Tasks that outlive it run on freely."""
+    """One call of a handler. Its tasks stop together and go on in their order. Those that outlive it run freely."""
 
-    pause: Callable[[str], Awaitable[None]]
-    """Is told where an await is over, and decides when its task goes on."""
-    ended: bool = False
-    paused: int = 0
-    waits: list[Line] = field(default_factory=list)
-    """Where its tasks wait for what may be real I/O."""
-    sleeps: list[asyncio.Future[None]] = field(default_factory=list)
+    def __init__(self, pause: Callable[[str], asyncio.Future[None]]) -> None:
+        self._pause = pause
+        self._gate: asyncio.Future[None] | None = None
+        self._stopped: list[asyncio.Future[None]] = []
+        self._stops = Counter[Await]()
+        self.ended = False
+        self.awaits = Counter[Await]()
+        """Where its tasks are now, apart from those that are stopped."""
+        self.sleeps: set[asyncio.Future[None]] = set()
 
-    async def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        return await self._drive(coroutine)
+    @property
+    def paused(self) -> bool:
+        return self._gate is not None
+
+    async def run(self, coroutine: Coroutine[Any, Any, Any], *, child: bool = False) -> Any:
+        try:
+            return await self._drive(coroutine, child)
+        finally:
+            if not child:
+                self.ended = True
+                if self._gate and not self._gate.done():
+                    self._gate.set_result(None)
 
     @types.coroutine
-    def _drive(self, coroutine: Coroutine[Any, Any, Any]) -> Generator[Any, None, Any]:
+    def _drive(self, coroutine: Coroutine[Any, Any, Any], child: bool) -> Generator[Any, None, Any]:
         error: BaseException | None = None
         while True:
             try:
@@ -34,30 +51,33 @@ class Stepping:
             except StopIteration as stop:
                 return stop.value
             frames = list(_frames(coroutine))
+            self.awaits[at := _await_in(frames)] += 1
             try:
-                yield from self._wait(awaited, frames[-1])
-                if not self.ended:
-                    yield from self._pause(_place(frames))
+                try:
+                    yield awaited
+                finally:
+                    self.awaits[at] -= 1
+                if not (self.ended or self._gate or (child and self._stops[at] >= _STOPS_PER_AWAIT)):
+                    self._stops[at] += 1
+                    self._gate = self._pause(_place(frames))
+                    self._gate.add_done_callback(self._open)
+                if self._gate:
+                    self._stopped.append(turn := self._gate.get_loop().create_future())
+                    yield from turn.__await__()
                 error = None
+            except GeneratorExit:
+                coroutine.close()
+                raise
             except BaseException as raised:
                 error = raised
 
-    def _wait(self, awaited: Any, frame: types.FrameType) -> Generator[Any, None, None]:
-        if _module(frame) in ("asyncio.locks", "asyncio.queues"):  # These are up to another task.
-            yield awaited
-            return
-        self.waits.append(line := (frame.f_code, frame.f_lineno))
-        try:
-            yield awaited
-        finally:
-            self.waits.remove(line)
-
-    def _pause(self, place: str) -> Generator[Any, None, None]:
-        self.paused += 1
-        try:
-            yield from self.pause(place).__await__()
-        finally:
-            self.paused -= 1
+    def _open(self, gate: asyncio.Future[None]) -> None:
+        stopped, self._stopped, self._gate = self._stopped, [], None
+        for turn in stopped:
+            if gate.cancelled():
+                turn.cancel()
+            elif not turn.done():
+                turn.set_result(None)
 
 
 def _frames(coroutine: Any) -> Iterator[types.FrameType]:
@@ -68,6 +88,13 @@ def _frames(coroutine: Any) -> Iterator[types.FrameType]:
 
 def _module(frame: types.FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
+
+
+def _await_in(frames: list[types.FrameType]) -> Await:
+    stack = tuple((frame.f_code, frame.f_lineno) for frame in frames)
+    if frames[-1].f_code is asyncio.Event.wait.__code__:
+        return Await(stack, "event")
+    return Await(stack, "lock" if _module(frames[-1]) in ("asyncio.locks", "asyncio.queues") else "other")
 
 
 def _place(frames: list[types.FrameType]) -> str:

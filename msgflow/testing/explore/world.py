@@ -99,7 +99,7 @@ class World:
     def resume(self, pause: Pause) -> Exception | None:
         """Let it happen. Returns the error that its caller gets, if any."""
         self.stage.pauses.remove(pause)
-        pause.activity.has_effects |= pause.kind in ("await", "commit", "send")
+        pause.activity.has_effects |= pause.kind in ("commit", "send")
         try:
             result = pause.action()
         except Exception as error:
@@ -112,9 +112,6 @@ class World:
 
     def crash(self, worker: Worker) -> None:
         worker.dead = True
-        for pause in self.stage.pauses:
-            if pause.kind == "await" and pause.activity.worker is worker:
-                pause.result.cancel()  # Also in a task that the handler has shielded.
         self.stage.pauses = [pause for pause in self.stage.pauses if pause.activity.worker is not worker]
         for activity, task in self.activities.items():
             if activity.worker is worker:
