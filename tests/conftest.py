@@ -1,4 +1,5 @@
 import os
+import signal
 import socket
 
 import boto3
@@ -7,6 +8,9 @@ import pytest
 from tests.support.referee import DUMMY, Referee
 
 pytest_plugins = ["tests.support.stores", "tests.support.workers"]
+
+# A shell starts a background job with SIGINT ignored, and the tests of Ctrl-C would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="session")
