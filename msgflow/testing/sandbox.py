@@ -176,9 +176,10 @@ class Sandbox:
 
     def _dlq(self, queue: Queue) -> Destination:
         to = self._find(queue)
-        if to.kind != "queue" or not self._exists(to):
-            raise SetupError(f"The {to} has no dead letters here. Pass a queue that a handler reads.")
-        return run_blocking(self._gateway.directory.facts(to)).dlq
+        try:
+            return run_blocking(self._gateway.directory.facts(to)).dlq
+        except SetupError:
+            raise SetupError(f"The {to} has no dead letters here. Pass a queue that a handler reads.") from None
 
     def _with_payload(self, letter: Letter) -> Letter:
         """With the body that it points to in S3, if that is there."""
