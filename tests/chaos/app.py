@@ -25,7 +25,7 @@ from tests.chaos.tables import Row
 
 access = import_module(f"tests.chaos.stores.{os.environ['CHAOS_ACCESS']}")
 _SLOW = 0.15
-_BATCHES = {"size": 100, "wait": 0.1}
+_BATCHES = {"size": 100, "wait": 0.5}
 
 
 class Count(BaseModel):

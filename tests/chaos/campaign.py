@@ -24,6 +24,7 @@ from tests.support.workers import Workers
 _BURST_RATE, _BURST_CALLS = 0.5, 4
 _MESSAGES_OF_FULL_TRICKLE = 10_000  # For each round. A longer run gets as many faults, further apart.
 _LARGEST_CHUNK = 300
+_LARGEST_BACKLOG = 1000  # With more, the workers spend their time keeping messages hidden.
 _STRUCK_BY = 0.85  # The share of the traffic by which all blows are dealt, so that the last one meets some too.
 _TRANSACTIONS_AT_FIRST, _TRANSACTIONS_PER_MESSAGE = 100, 0.1
 _PATIENCE = 90
@@ -59,7 +60,7 @@ class Campaign:
         self._dead_letters = DeadLetters(stack, site.referee, site.folder, every=min(2 + len(items) / 20_000, 10))
         self._judge = Judge(site.referee, site.database, self._dead_letters, site.folder)
         self._sender = Sender(site.referee.url, site.kafka.servers)
-        self._backlog = min(300 + len(items) // 20, 4000)
+        self._backlog = min(300 + len(items) // 20, _LARGEST_BACKLOG)
         self._struck, self._paced = set(), 0
         self._stats, self._moved_at = site.referee.stats(), time.monotonic()
 
@@ -69,23 +70,26 @@ class Campaign:
             raise RuntimeError(f"The workers did not start. See their logs in {self._site.folder}.")
         began = time.time() + _QUIET  # By then a worker has stored the schedule.
         self._set_aws_faults()
-        self._send_and_strike(time.monotonic() + seconds)
+        self._send_and_strike(seconds)
         verdict = self._settle(began, ended=max(time.time(), began + traffic.TICK_SECONDS * until_a_tick))
         self._referee.faults()
         self._crew.dismiss()
         self._audit(verdict)
         return verdict
 
-    def _send_and_strike(self, deadline):
+    def _send_and_strike(self, seconds):
+        """The blows are spread over the traffic or over the time, whichever runs out first."""
         order, sender, started = traffic.sending_order(self.items, self._random), self._sender, time.monotonic()
         dealt = [blow for _ in range(self._rounds) for blow in self._random.sample(self._deck, len(self._deck))]
-        gap = len(order) * _STRUCK_BY / (len(dealt) + 1)
+        gap = _STRUCK_BY / (len(dealt) + 1)
         schedule = deque((gap * (index + 1), blow) for index, blow in enumerate(dealt))
-        chunk, report_at = math.ceil(min(gap / 2, len(order) / 50, _LARGEST_CHUNK)), time.monotonic() + 60
+        chunk = math.ceil(min(len(order) * gap / 2, len(order) / 50, _LARGEST_CHUNK))
+        report_at, deadline = started + 60, started + seconds
         while sender.sent < len(order) and self._wait_until(self._has_room):
             sender.send(order[sender.sent : sender.sent + chunk])
             self._keep_producers_in_step(sender.sent / len(order))
-            while schedule and schedule[0][0] <= sender.sent:
+            progress = max(sender.sent / len(order), (time.monotonic() - started) / seconds)
+            while schedule and schedule[0][0] <= progress:
                 self._strike(schedule.popleft()[1])
             if time.monotonic() > report_at:
                 report_at += 60

@@ -1,4 +1,4 @@
-"""The messages of a campaign's app. All share one entity, so a key's handlers and its timer's take turns."""
+"""The messages of a campaign's app. A key's first handlers and its timer's share an entity, so they take turns."""
 
 from typing import Annotated
 
@@ -32,7 +32,10 @@ class BulkDelta(Delta): ...
 class Record(Entry): ...
 
 
-class Applied(Entry):
+class Applied(Message):
+    key: Annotated[str, Key("ledger")]
+    number: int
+    trait: str
     count: int
 
 

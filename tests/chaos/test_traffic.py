@@ -4,7 +4,7 @@ from random import Random
 import pytest
 
 from tests.chaos.outbox import plan
-from tests.chaos.traffic import BLOCKING, DELTAS, RECORDS, cut_short, make_items, rounds_for, sending_order
+from tests.chaos.traffic import BLOCKING, DELTAS, RECORDS, TYPES, cut_short, make_items, rounds_for, sending_order
 
 
 def test_traffic_follows_from_the_seed_and_is_duplicated_and_shuffled():
@@ -33,7 +33,7 @@ def test_the_smallest_campaign_has_every_trait(seed):
 
 
 def test_a_longer_run_has_more_rounds_of_blows_with_more_messages_between_them():
-    assert [rounds_for(count) for count in (1000, 100_000, 1_000_000)] == [1, 5, 16]
+    assert [rounds_for(count) for count in (1000, 100_000, 1_000_000)] == [1, 3, 8]
 
 
 def test_a_campaign_cut_short_keeps_what_it_sent_and_leaves_no_gap():
@@ -47,3 +47,12 @@ def test_the_producers_plan_follows_from_the_seed_and_has_every_fate_in_the_smal
     first, again, other = (list(islice(plan.transactions(Random(seed)), 100)) for seed in (1, 1, 2))
     assert first == again != other
     assert {fate for _, fate in first} == plan.FATES.keys()
+
+
+def test_a_short_run_has_only_busy_keys_and_a_long_one_fills_up_with_quiet_keys_on_every_queue():
+    assert {item.key[0] for item in make_items(10_000, Random(1))} == {"k"}
+    items = make_items(20_000, Random(1))
+    busy, quiet = ([item for item in items if item.key.startswith(kind)] for kind in "kq")
+    assert 9500 < len(busy) < 10_500
+    assert {item.queue for item in busy} == {item.queue for item in quiet} == TYPES.keys()
+    assert 0 < sum(item.trait != "plain" for item in quiet) < sum(item.trait != "plain" for item in busy) / 5

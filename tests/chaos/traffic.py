@@ -3,6 +3,7 @@
 import json
 import math
 from hashlib import blake2b
+from itertools import accumulate
 from random import Random
 from typing import NamedTuple
 
@@ -27,7 +28,13 @@ CANCEL = "cancel"
 LONGEST_TIMER = 3
 
 _SHUFFLE, _DUPLICATE_LAG = 150, 600  # In messages, over all queues.
-_TRAITS = {"plain": 0.953, "slow": 0.02, "flaky": 0.02, "spoiler": 0.004, "fragile": 0.003}
+_TRAITS = {"slow": 0.02, "flaky": 0.02, "spoiler": 0.004, "fragile": 0.003}
+_LAST_TRAITS = {"flaky": 0.015, "spoiler": 0.005, "fragile": 0.002}
+
+_BUSY, _QUIET = "k", "q"  # How the two kinds of key begin. See make_items.
+_ALL_BUSY_UP_TO, _LEAST_BUSY_SHARE = 10_000, 0.1
+_QUIET_KEYS, _QUIET_RARITY = 500, 10
+_QUIET_QUEUES = (*TYPES, *[BULK] * 9)
 
 
 class Item(NamedTuple):
@@ -65,7 +72,7 @@ class Item(NamedTuple):
 
 def timer_step(key, number):
     """What this message's handler does to its key's timer: nothing, CANCEL, or set it to so many seconds."""
-    chance = _chance("timer", key, number)
+    chance = _chance("timer", key, number) * _rarity(key)
     if chance < 0.12:
         return round(0.05 + (chance / 0.12) ** 2 * (LONGEST_TIMER - 0.05), 2)
     return CANCEL if chance < 0.2 else None
@@ -73,8 +80,7 @@ def timer_step(key, number):
 
 def last_trait(key, number):
     """How the event that this message causes fares in the last consumer."""
-    chance = _chance("last", key, number)
-    return "flaky" if chance < 0.015 else "spoiler" if chance < 0.02 else "fragile" if chance < 0.022 else "plain"
+    return _trait(_LAST_TRAITS, _chance("last", key, number) * _rarity(key))
 
 
 def reminder_key(key, number):
@@ -87,6 +93,16 @@ def _chance(*parts):
     return int.from_bytes(blake2b(repr(parts).encode(), digest_size=4).digest()) / 2**32
 
 
+def _rarity(key):
+    return _QUIET_RARITY if key.startswith(_QUIET) else 1
+
+
+def _trait(shares, chance):
+    return next(
+        (trait for trait, upto in zip(shares, accumulate(shares.values()), strict=True) if chance < upto), "plain"
+    )
+
+
 def dlq_of(queue):
     name, dot, suffix = queue.partition(".")
     return f"{name}-dlq{dot}{suffix}"
@@ -94,20 +110,28 @@ def dlq_of(queue):
 
 def rounds_for(count):
     """Each round of blows holds up some of the traffic for minutes, so their number grows slower than a run."""
-    return math.ceil(math.sqrt(count / 4000))
+    return math.ceil(math.sqrt(count / 16_000))
 
 
 def make_items(count, random: Random, *, killers=1, sleepers=1):
-    """In their true order. A payment has a key of its own; the other keys each live for up to 40 messages."""
-    items, active, queues = [], {}, list(TYPES)
-    active_keys = min(60, 3 + count // 500)
-    for index, trait in enumerate(random.choices(list(_TRAITS), _TRAITS.values(), k=count)):
-        queue, slot = random.choice(queues), random.randrange(active_keys)
-        key, number, last = active.get((queue, slot), ("", 0, 0))
+    """In their true order. A payment has a key of its own; the other keys each live for up to 40 messages.
+
+    The messages of a few busy keys race each other, which tests the most and costs the most. A long run fills up
+    with quiet keys, which are many, seldom fail or set a timer, and mostly go to the batch handler.
+    """
+    busy_share = min(1, max(_LEAST_BUSY_SHARE, _ALL_BUSY_UP_TO / count))
+    busy_keys = math.ceil(min(60, 3 + count // 500) * busy_share)
+    items, active = [], {}
+    for index in range(count):
+        busy = random.random() < busy_share
+        kind, queues, keys = (_BUSY, list(TYPES), busy_keys) if busy else (_QUIET, _QUIET_QUEUES, _QUIET_KEYS)
+        queue = random.choice(queues)
+        place = kind, queue, random.randrange(keys)
+        key, number, last = active.get(place, ("", 0, 0))
         if number == last:
-            key, number, last = f"k{index}", 0, 1 if queue == PAYMENTS else random.randint(2, 40)
-        active[queue, slot] = key, number + 1, last
-        items.append(Item(queue, key, number + 1, trait))
+            key, number, last = f"{kind}{index}", 0, 1 if queue == PAYMENTS else random.randint(2, 40)
+        active[place] = key, number + 1, last
+        items.append(Item(queue, key, number + 1, _trait(_TRAITS, random.random() * _rarity(key))))
     rare = ["garbage"] * math.ceil(count / 5000) + ["killer"] * killers + ["sleeper"] * sleepers
     payments = [index for index, item in enumerate(items) if item.queue == PAYMENTS]
     for index, trait in zip(random.sample(payments[: len(payments) * 3 // 4], len(rare)), rare, strict=True):
