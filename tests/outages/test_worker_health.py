@@ -11,6 +11,7 @@ from msgflow.app import spec_of
 from msgflow.core import telemetry
 from msgflow.core.store import Address, Record, Write
 from msgflow.ops.held import list_waiting, skip
+from msgflow.pipeline.decode import Route
 from msgflow.stores.memory import MemoryStore
 from msgflow.testing import Sandbox
 from tests.support.orders import Delta, Ping, deploy, serving
@@ -189,3 +190,42 @@ async def test_a_slow_validator_does_not_delay_renewals(referee, clock):
         finally:
             release.set()
         await until(lambda: seen)
+
+
+async def test_decoding_a_large_body_does_not_delay_renewals(referee, clock, monkeypatch):
+    app, renewed, seen, decode = App("app"), threading.Event(), [], Route.decode
+
+    def slowly(*arguments):
+        seen.append(renewed.wait(10))
+        return decode(*arguments)
+
+    @app.handler(inbox)
+    async def handle(event: Delta):
+        seen.append(len(event.note))
+
+    monkeypatch.setattr(Route, "decode", slowly)
+    deploy(app)
+    await publish(Delta(order="a", version=1, note="x" * 200_000))
+    async with serving(app, clock=clock):
+        await until(lambda: referee.stats()["requests"].get("ChangeMessageVisibilityBatch"))
+        renewed.set()
+        await until(lambda: len(seen) == 2)
+    assert seen == [True, 200_000]
+
+
+async def test_an_entry_of_a_renewal_that_keeps_failing_is_logged_with_its_code(referee, clock, caplog):
+    app, logged = App("app"), asyncio.Event()
+
+    @app.handler(inbox)
+    async def handle(event: Ping):
+        await logged.wait()
+
+    deploy(app)
+    referee.faults({"mode": "entry", "action": "Change"})
+    await publish(Ping())
+    async with serving(app, clock=clock):
+        try:
+            await until(lambda: "change_message_visibility_batch on 'inbox': InternalError" in caplog.text)
+        finally:
+            referee.faults()
+            logged.set()

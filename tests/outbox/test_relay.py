@@ -140,6 +140,34 @@ async def test_a_refused_targets_backlog_is_not_read_again_and_again(aws, app, m
     assert len(read) < 10
 
 
+@on_postgres
+async def test_while_another_transaction_stays_open_an_idle_relay_starts_behind_the_rows_that_it_deleted(
+    aws, app, engine, monkeypatch
+):
+    deploy(app)
+    store, starts = spec_of(app).store, []
+    scan, partition = store.scan, "shop#outbox#0"
+
+    def noting(scanned, *, after="", **options):
+        if scanned == partition:
+            starts.append(after)
+        return scan(scanned, after=after, **options)
+
+    with engine.begin() as other:
+        other.execute(sa.text("SELECT txid_current()"))
+        publish(app, fifo, "1", "2")
+        last = scan(partition, limit=10)[-1].address.sort
+        async with serving(app) as worker:
+            await until(worker.started.is_set)
+            await flush(worker)
+            monkeypatch.setattr("msgflow.schedule.source._MOVE_CURSOR_EVERY", 0)
+            await flush(worker)
+            monkeypatch.setattr(store, "scan", noting)
+            await flush(worker)
+    assert ids(aws.peek("out.fifo")) == ["1", "2"]
+    assert min(starts) > last
+
+
 def test_an_entry_waits_for_one_that_the_scan_has_missed(monkeypatch):
     store = MemoryStore()
     app = App("shop", store=store, publishes=[plain])

@@ -4,11 +4,12 @@ import asyncio
 
 import pytest
 
-from msgflow import App, ConfigError, Context, Defer, Queue, Reject, Retry
+from msgflow import App, ConfigError, Context, Defer, Publisher, Queue, Reject, Retry
 from msgflow.stores.memory import MemoryStore
 from msgflow.testing import Sandbox
-from tests.support.orders import Ping, deploy, serving
+from tests.support.orders import Paid, Ping, deploy, serving
 from tests.throttle.support import fill, gaps, until
+from tests.worker.test_lambda import invoke
 
 queue = Queue("calls", pause_after=3, concurrency=1)
 OPENED = "tries one at a time"
@@ -110,3 +111,18 @@ async def test_a_worker_stays_healthy_and_holds_nothing_while_it_tries_one_at_a_
         assert len(runs) < 25 and worker.problems() == []
         up.set()
         await until(lambda: referee.stats()["depth"] == {"calls": 0, "calls-dlq": 0})
+
+
+def test_on_lambda_the_rest_of_an_invocation_goes_back_without_spending_attempts(aws):
+    app, runs = App("app", store=MemoryStore(), retry=Retry(1)), []
+
+    @app.handler(queue)
+    def call(event: Paid):
+        runs.append(event.order)
+        raise ConnectionError
+
+    deploy(app)
+    with Publisher() as publisher:
+        publisher.publish_many(queue, [Paid(order=str(n)) for n in range(10)])
+    returned = invoke(aws, app, queue)
+    assert (len(runs), len(aws.peek("calls-dlq")), len(returned), len(aws.peek("calls"))) == (3, 3, 7, 7)
