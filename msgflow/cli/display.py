@@ -77,6 +77,19 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[Cell]], *, wrap: Sequ
     return grid
 
 
+def with_lines(table: "Table", lines: Iterable[str]) -> "Table":
+    """The table, and below it an empty line and these."""
+    from rich.table import Table
+    from rich.text import Text
+
+    both = Table.grid()
+    both.add_row(table)
+    both.add_row()
+    for line in lines:
+        both.add_row(Text(printable(line), overflow="fold"))
+    return both
+
+
 @contextmanager
 def progress(label: str, total: int, *, wanted: bool = True) -> Iterator[Callable[[int], None]]:
     """Show a progress bar, on a terminal only. Yield a function to call with the count so far."""

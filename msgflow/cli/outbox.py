@@ -25,14 +25,21 @@ def outbox() -> None:
 @shared_options
 def list_(app: str, as_json: bool) -> None:
     """Show each unsent message and timer, with its due time and last error."""
-    from msgflow.ops.outbox import list_unsent
+    from msgflow.ops.outbox import list_unreadable, list_unsent
 
     [spec] = load_apps([app])
-    messages = list_unsent(spec)
     if as_json:
-        for message in messages:
+        for message in list_unsent(spec):
             say_json(unsent_as_json(message))
-    elif rows := [(m.id, m.type, m.key, m.target.name, display.moment(m.due), m.error, m.timer) for m in messages]:
+        unknown = dict.fromkeys(["type", "key", "target", "due", "since", "timer"])
+        for entry in list_unreadable(spec):
+            say_json({"id": entry.id, **unknown, "error": entry.error})
+        return
+    rows: list[tuple[display.Cell, ...]] = [
+        *((m.id, m.type, m.key, m.target.name, display.moment(m.due), m.error, m.timer) for m in list_unsent(spec)),
+        *((entry.id, None, None, None, None, entry.error, None) for entry in list_unreadable(spec)),
+    ]
+    if rows:
         headings = ["Id", "Type", "Key", "Target", "Due", "Last error"]
         headings += ["Timer"] if any(row[-1] for row in rows) else []
         cells = [row[: len(headings)] for row in rows]
@@ -52,24 +59,26 @@ def discard(app: str, id: str, yes: bool, as_json: bool) -> None:
     The workers then send the later messages of its key.
     """
     from msgflow.core.resources import prefixed
-    from msgflow.ops.outbox import discard_unsent, list_unsent
+    from msgflow.ops.outbox import discard_unreadable, discard_unsent, list_unreadable, list_unsent
 
     [spec] = load_apps([app])
-    found = [message for message in list_unsent(spec) if message.id == id]
-    if not found:
-        raise MsgflowError(f"No unsent message has the id {id!r}. `msgflow outbox list {app}` shows those that wait.")
-    names = {
-        "App": prefixed(spec.name),
-        "Id": f"{id}, with {counted(len(found), 'unsent message')}",
-        "For": display.some(dict.fromkeys(str(message.target) for message in found)),
-    }
-    confirm(connect(), "Discard for good", names, yes=yes)
-    if not (discarded := discard_unsent(spec, id)):
-        raise MsgflowError(f"{id!r} was sent or discarded meanwhile, so nothing was changed.")
-    if as_json:
-        say_json({"id": id, "discarded": len(discarded)})
+    names = {"App": prefixed(spec.name)}
+    if found := [message for message in list_unsent(spec) if message.id == id]:
+        names["Id"] = f"{id}, with {counted(len(found), 'unsent message')}"
+        names["For"] = display.some(dict.fromkeys(str(message.target) for message in found))
+        confirm(connect(), "Discard for good", names, yes=yes)
+        discarded = len(discard_unsent(spec, id))
+    elif unreadable := next((entry for entry in list_unreadable(spec) if entry.id == id), None):
+        confirm(connect(), "Discard for good", names | {"Id": f"{id}, which cannot be read"}, yes=yes)
+        discarded = int(discard_unreadable(spec, unreadable))
     else:
-        say(f"Discarded {counted(len(discarded), 'message')}.")
+        raise MsgflowError(f"No unsent message has the id {id!r}. `msgflow outbox list {app}` shows those that wait.")
+    if not discarded:
+        raise MsgflowError(f"{id!r} was sent, mended or discarded meanwhile, so nothing was changed.")
+    if as_json:
+        say_json({"id": id, "discarded": discarded})
+    else:
+        say(f"Discarded {counted(discarded, 'message')}.")
 
 
 def unsent_as_json(message: "Unsent") -> dict[str, str | None]:

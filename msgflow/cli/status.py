@@ -82,6 +82,9 @@ def _table(rows: list["Status"], topics: list["TopicLag"], *, dated: bool) -> "T
         cells = [(*counts, _limit(row)) for counts, row in zip(cells, rows, strict=True)]
     table = display.table(headings, cells, wrap=("Queue",))
     table.caption, table.caption_justify = display.moment(time.time()) if dated else None, "left"
+    errors = {row.app: f"{row.app} cannot send a message. {row.unsent_error}" for row in rows if row.unsent_error}
+    if errors:
+        table = display.with_lines(table, errors.values())
     return with_lag(table, topics) if topics else table
 
 

@@ -30,6 +30,8 @@ class Status:
     unsent: int | None = None
     """The number in the app's outbox, the same in each of its rows, or None if there is no store to read."""
     unsent_age: float | None = None
+    unsent_error: str | None = None
+    """Why the latest try failed, of the first unsent message that has had a failed one."""
     paused: bool | None = None
     """Whether an operator has paused it, or None if it was named without its app."""
     rate: str | None = None
@@ -58,9 +60,8 @@ def app_status(account: Account, spec: AppSpec) -> list[Status]:
     unsent = count_unsent(spec, most=MOST_UNSENT)
     age = None if unsent.oldest_age is None else round(unsent.oldest_age, 3)
     timers = count_timers(spec, most=_MOST_TIMERS)
-    return [
-        replace(row, unsent=unsent.count, unsent_age=age, timers=timers.count, more_timers=timers.more) for row in rows
-    ]
+    rows = [replace(row, unsent=unsent.count, unsent_age=age, unsent_error=unsent.error) for row in rows]
+    return [replace(row, timers=timers.count, more_timers=timers.more) for row in rows]
 
 
 def _app_queue_status(account: Account, spec: AppSpec, queue: Queue, held: int) -> Status:

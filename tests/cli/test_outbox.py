@@ -3,12 +3,18 @@
 import re
 import sys
 import time
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Annotated
 
 import pytest
 
-from msgflow import App, Key, Message, Queue
+from msgflow import App, DynamoStore, Key, Message, Queue
+from msgflow.app import spec_of
+from msgflow.core.store import Write
+from msgflow.ops.outbox import discard_unreadable, list_unreadable
+from msgflow.schedule.entries import Entries
+from msgflow.schedule.timer_entries import TimerEntries
 from tests.cli.support import Queues, msgflow, objects
 from tests.cli.test_operations_doc import run_commands
 from tests.support.stores import store_of_kind
@@ -74,7 +80,10 @@ def test_the_runbook_shows_why_a_message_stays_and_lets_its_key_go_on(app, aws):
     assert datetime.fromisoformat(first["due"]).timestamp() <= time.time()
     assert work.name in first["error"] and second["error"] == first["error"]
 
-    _, table, discarded = run_commands("A message that stays unsent")
+    assert objects(msgflow("status", "shop:app", "--json"))[0]["unsent_error"] == first["error"]
+
+    status, table, discarded = run_commands("A message that stays unsent")
+    assert f"shop cannot send a message. {first['error']}" in status
     assert first["error"] in table and discarded == "Discarded 1 message.\n"
     queues = Queues(aws, work.name)
     app.lambda_handler({})
@@ -113,3 +122,61 @@ def test_timers_are_listed_and_counted_apart_from_what_is_unsent(app):
     [row] = objects(msgflow("status", "shop:app", "--json"))
     assert (row["timers"], row["more_timers"], row["unsent"]) == (1, False, 0)
     assert "Timers" in msgflow("status", "shop:app").stdout
+
+
+def rewrite(app, record, data):
+    spec_of(app).store.commit([Write(record.address, record, replace(record, revision=str(len(data)), data=data))])
+
+
+def damage(app, id, kind=Entries, data="{"):
+    """Overwrites the entry of that message, and returns the record as it was."""
+    entries = kind("shop", spec_of(app).store)
+    [record] = [record for part in entries.partitions for record in entries.unsent(part) if f'"{id}"' in record.data]
+    rewrite(app, record, data)
+    return record
+
+
+def test_a_damaged_message_or_timer_is_listed_and_discarded_and_its_key_goes_on(app, aws):
+    publish(app, "damaged", "later")
+    with app.outbox() as outbox:
+        outbox.publish(work, Placed(order="o-3"), id="overdue", delay=3600, timer="pay:o-3")
+    damage(app, "damaged")
+    damage(app, "overdue", TimerEntries)
+
+    later, *damaged = listed()
+    assert [entry.keys() for entry in damaged] == [later.keys()] * 2
+    assert "--yes" in msgflow("outbox", "discard", "shop:app", damaged[0]["id"], code=2).stderr
+    for entry in damaged:
+        assert f"{entry['id']} cannot be read" in entry["error"]
+        assert entry["error"] in msgflow("outbox", "list", "shop:app").stdout
+        assert msgflow("outbox", "discard", "shop:app", entry["id"], "--yes").stdout == "Discarded 1 message.\n"
+
+    queues = Queues(aws, work.name)
+    publish(app, "last")
+    app.lambda_handler({})
+    assert (queues.ids(), listed()) == (["later", "last"], [])
+
+
+def test_discarding_a_damaged_message_lets_nothing_overtake_an_earlier_one(app, aws):
+    publish(app, "first", "damaged")
+    id = " ".join(damage(app, "damaged").address)
+    if isinstance(spec_of(app).store, DynamoStore):
+        assert "'first' is unsent" in msgflow("outbox", "discard", "shop:app", id, "--yes", code=1).stderr
+    queues = Queues(aws, work.name)
+    publish(app, "last")
+    app.lambda_handler({})
+    msgflow("outbox", "discard", "shop:app", id, "--yes")
+    app.lambda_handler({})
+    assert (queues.ids(), listed()) == (["first", "last"], [])
+
+
+def test_a_record_that_was_mended_meanwhile_or_is_of_a_later_release_is_not_discarded(app):
+    publish(app, "a")
+    whole = damage(app, "a")
+    [seen] = list_unreadable(spec_of(app))
+    rewrite(app, seen.record, whole.data)
+    assert not discard_unreadable(spec_of(app), seen)
+    assert [message["id"] for message in listed()] == ["a"]
+
+    damage(app, "a", data='{"v":2}')
+    assert "newer msgflow" in msgflow("outbox", "discard", "shop:app", seen.id, "--yes", code=1).stderr

@@ -132,7 +132,7 @@ def test_status_counts_each_state(referee):
         queues.sqs.send_message(QueueUrl=queues.url, MessageBody="{}", DelaySeconds=delay)
     queues.sqs.receive_message(QueueUrl=queues.url)
     work = {"queue": "work", "app": None, "backlog": 3, "in_flight": 1, "delayed": 2, "dead": 4}
-    work |= dict.fromkeys(["held", "unsent", "unsent_age", "paused", "rate", "rate_per", "timers"])
+    work |= dict.fromkeys(["held", "unsent", "unsent_age", "unsent_error", "paused", "rate", "rate_per", "timers"])
     work |= {"more_timers": False}
     assert objects(msgflow("status", queues.url, "--json")) == [work]
     rows = [line.split() for line in msgflow("status", "work", queues.dlq_arn).stdout.splitlines()]
