@@ -45,7 +45,7 @@ class Console:
     def replace_apps(self, apps: Sequence[AppSpec]) -> None:
         self._site.replace_apps(apps)
 
-    def show_problem(self, text: str | None) -> None:
+    def show_problem(self, text: str) -> None:
         """Show the text on every page, until the apps are replaced."""
         self._site.problem = text
 

@@ -62,12 +62,9 @@ class Account:
     def depth(self, queue: Destination) -> Depth:
         return Depth.of(self.attributes(queue))
 
-    def call(self, to: Destination, action: str, **params: Any) -> Json:
-        """Call an SQS action on a queue, or an SNS action in a topic's region."""
-        location = run_blocking(self.sender.directory.locate(to))
-        if to.kind == "topic":
-            return self.aws.request("sns", action, params, location.region)
-        return self.aws.request("sqs", action, {"QueueUrl": location.address, **params}, location.region)
+    def call_sns(self, topic: Destination, action: str, **params: Any) -> Json:
+        """Call an SNS action in the topic's region."""
+        return self.aws.request("sns", action, params, run_blocking(self.sender.directory.locate(topic)).region)
 
     def queue(self, reference: str) -> Destination:
         """An existing queue, by its ARN. A name may be given with or without MSGFLOW_PREFIX."""

@@ -43,7 +43,7 @@ def plan_replay(account: Account, spec: AppSpec, topic_name: str, since: float, 
         check_done_marks(spec, queue, max(start, float(settings.get("CreatedTimestamp", 0))), now)
         if not (arn := existing.get(settings["QueueArn"], "")).startswith("arn:"):
             raise ConfigError(f"{queue.name!r} is not subscribed to the {topic}. Run `msgflow infra apply MOD:APP`.")
-        state = account.call(topic, "get_subscription_attributes", SubscriptionArn=arn)["Attributes"]
+        state = account.call_sns(topic, "get_subscription_attributes", SubscriptionArn=arn)["Attributes"]
         if state.get("ReplayStatus", "").lower() in ("pending", "in progress"):
             raise ConfigError(f"A replay into {queue.name!r} is still under way. Wait for it to complete.")
         subscriptions[settings["QueueArn"]] = arn
@@ -55,7 +55,7 @@ def start_replay(account: Account, replay: Replay) -> None:
     policy = json.dumps({"PointType": "Timestamp", "StartingPoint": timestamp(replay.start)})
     for arn in replay.subscriptions.values():
         params = {"SubscriptionArn": arn, "AttributeName": "ReplayPolicy", "AttributeValue": policy}
-        account.call(replay.topic, "set_subscription_attributes", **params)
+        account.call_sns(replay.topic, "set_subscription_attributes", **params)
 
 
 def _subscribers(account: Account, spec: AppSpec, name: str) -> tuple[Destination, list[Queue]]:

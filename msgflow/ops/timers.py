@@ -46,11 +46,11 @@ def list_schedules(app: AppSpec) -> list[ScheduleStatus]:
     ]
 
 
-def list_timers(app: AppSpec, *, key: str | None = None) -> Iterator[Unsent]:
-    """Soonest first. With a `key` such as "order:o-1" it yields only that key's, but still reads all of them."""
+def list_timers(app: AppSpec) -> Iterator[Unsent]:
+    """Soonest first."""
     if app.store:
         entries = TimerEntries(app.name, app.store)
-        yield from map(Unsent.of, entries.current(one for one in entries.waiting() if key in (None, one.entry.key)))
+        yield from map(Unsent.of, entries.current(entries.waiting()))
 
 
 def count_timers(app: AppSpec, *, most: int) -> TimerCount:

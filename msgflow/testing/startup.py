@@ -1,5 +1,5 @@
 """Keeps a Sandbox quick to start."""
 
 # Every Sandbox needs these, which the worker and moto would otherwise import in the middle of the first test.
-import aioboto3  # noqa: F401
+import aiobotocore.session  # noqa: F401
 import moto.sts.responses  # noqa: F401

@@ -52,8 +52,8 @@ def paid(n, order="a"):
     return Paid(order=order, n=n)
 
 
-def waiting(app, **options):
-    return [timer.timer or timer.id for timer in list_timers(spec_of(app), **options)]
+def waiting(app):
+    return [timer.timer or timer.id for timer in list_timers(spec_of(app))]
 
 
 def until(condition):

@@ -165,7 +165,7 @@ def test_timers_are_listed_counted_and_discarded_but_are_not_unsent_before_they_
             ("named", "pay:b", 7200),
             ("last", None, 10_800),
         ]
-        assert (waiting(app, key="order:a"), count_unsent(spec).count) == (["last"], 0)
+        assert (waiting(app), count_unsent(spec).count) == (["pay:b", "last"], 0)
         assert [count_timers(spec, most=most) for most in (2, 3)] == [TimerCount(1, True), TimerCount(2, False)]
         assert count_timers(replace(spec, store=None), most=1) == TimerCount(0, False)
         assert len(discard_unsent(spec, "named")) == 1

@@ -101,7 +101,6 @@ def _open_console(launch: Launch, aws: BlockingAws, stack: ExitStack) -> "Consol
 def _add_handled(console: "Console", fields: dict[str, Any]) -> None:
     from msgflow.console import Handled
 
-    fields = {**fields, "published": tuple(fields["published"])}
     console.add_handled(Handled(**fields))
 
 

@@ -91,9 +91,7 @@ def check_correction(
     return Correction(dlq, dead, copy, job.handler.signature.name, bucket, partial(_check_would_run, app, job))
 
 
-def redrive_corrected(
-    account: Account, correction: Correction, on_step: Callable[[], None] = lambda: None, *, dry_run: bool = False
-) -> None:
+def redrive_corrected(account: Account, correction: Correction, *, dry_run: bool = False) -> None:
     """Send the corrected message, and then delete the dead letter. No other scan may be keeping that one hidden."""
     correction.check_again()
     copy = correction.copy
@@ -101,7 +99,7 @@ def redrive_corrected(
         [copy] = run_blocking(account.sender.offload_large([copy], correction.bucket))
     with Scan(account, correction.dlq, Filter(sqs_id=correction.dead.delivery.sqs_id, limit=1)) as scan:
         mover = Mover(scan, corrected=copy, dry_run=dry_run)
-        mover.run(on_step)
+        mover.run(lambda: None)
     if mover.report.failed:
         raise MsgflowError(f"The dead letter stayed in the queue. {next(iter(mover.report.failed))}")
     if mover.report.stopped:

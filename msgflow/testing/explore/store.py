@@ -48,7 +48,7 @@ class AppStore:
                 self._records.refused = error
                 raise
 
-    def check_outbox(self, *_: object) -> NoReturn:
+    def check_outbox(self) -> NoReturn:
         self._records.refused = ConfigError(
             "explore cannot run app.outbox, whose commit is apart from the handler's. "
             "In a handler, use ctx.publish. Or test this app in a Sandbox."
