@@ -6,7 +6,7 @@ A pass over a DLQ hides the messages that it has seen. So each DLQ has one pass 
 import secrets
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -81,28 +81,20 @@ class Transfer(DlqTask):
     discard: bool
     examples: Sequence[DlqMessage]
     count: int
-    sqs_ids: Collection[str] | None
+    sqs_ids: frozenset[str] | None
     """None for all that had failed when this began, seen or not. `count` is then SQS's estimate."""
     correction: Correction | None = None
     report: MoveReport = field(default_factory=MoveReport)
 
     @property
     def filter(self) -> Filter:
-        return Filter(until=self.began) if self.sqs_ids is None else _Chosen(limit=self.count, sqs_ids=self.sqs_ids)
+        return Filter(until=self.began) if self.sqs_ids is None else Filter(limit=self.count, sqs_ids=self.sqs_ids)
 
     @property
     def not_found(self) -> int:
         """How many of the chosen letters the pass did not meet."""
         report = self.report
         return 0 if self.sqs_ids is None else self.count - report.done - report.failed.total() - report.stopped.total()
-
-
-@dataclass(frozen=True)
-class _Chosen(Filter):
-    sqs_ids: Collection[str] = ()
-
-    def matches(self, dead: DlqMessage) -> bool:
-        return dead.delivery.sqs_id in self.sqs_ids
 
 
 class _StoppableScan(Scan):

@@ -97,7 +97,8 @@ def redrive_corrected(account: Account, correction: Correction, *, dry_run: bool
     copy = correction.copy
     if not dry_run:
         [copy] = run_blocking(account.sender.offload_large([copy], correction.bucket))
-    with Scan(account, correction.dlq, Filter(sqs_id=correction.dead.delivery.sqs_id, limit=1)) as scan:
+    only_this = Filter(sqs_ids=frozenset({correction.dead.delivery.sqs_id}), limit=1)
+    with Scan(account, correction.dlq, only_this) as scan:
         mover = Mover(scan, corrected=copy, dry_run=dry_run)
         mover.run(lambda: None)
     if mover.report.failed:

@@ -73,15 +73,15 @@ class Filter:
     until: float | None = None
     limit: int | None = None
     reason: str | None = None
-    sqs_id: str | None = None
-    """Picks one dead letter, even among several with the same id."""
+    sqs_ids: frozenset[str] | None = None
+    """Picks these very dead letters, even among several with the same id."""
 
     def matches(self, dead: DlqMessage) -> bool:
         return (
             self.type in (None, dead.type)
             and (self.key is None or dead.key in (self.key, group_id(self.key)))
             and self.id in (None, dead.id, dead.incoming.header.id)
-            and self.sqs_id in (None, dead.delivery.sqs_id)
+            and (self.sqs_ids is None or dead.delivery.sqs_id in self.sqs_ids)
             and self.reason in (None, dead.failure.reason)
             and (self.error is None or self.error in dead.failure.error)
             # Times are compared to the millisecond, as they are printed, so a printed time selects its message.
