@@ -1,13 +1,12 @@
 """`msgflow console`."""
 
-import signal
 import time
 from contextlib import suppress
 
 import click
 
 from msgflow.cli import values
-from msgflow.cli.common import apps_argument, connect, example, shared_options
+from msgflow.cli.common import apps_argument, connect, example, interruptible, shared_options
 from msgflow.cli.display import note, say, say_json
 from msgflow.cli.loading import load_apps
 from msgflow.core.errors import ConfigError
@@ -32,12 +31,11 @@ def console(apps: tuple[str, ...], host: str, port: int, read_only: bool, as_jso
             f"The console needs msgflow's `console` extra ({error}). From its source folder: pip install '.[console]'"
         ) from None
 
-    # These end it as Ctrl-C does, so that a pass over a DLQ hands back the messages that it hides.
-    for number in (number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")):
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
-    server = Console(load_apps(apps), connect(), host=host, port=port, read_only=read_only)
-    with server, suppress(KeyboardInterrupt):
+    with (
+        interruptible(),
+        Console(load_apps(apps), connect(), host=host, port=port, read_only=read_only) as server,
+        suppress(KeyboardInterrupt),
+    ):
         if not is_loopback(host):
             note("Other machines can reach this console, over plain HTTP. An SSH tunnel to 127.0.0.1 is safer.")
         if as_json:

@@ -1,6 +1,5 @@
 """`msgflow dlq`."""
 
-import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +8,17 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import click
 
 from msgflow.cli import display, dlq_display, values
-from msgflow.cli.common import FAILED, INCOMPLETE, confirm, connect, example, shared_options, stacked, yes_option
+from msgflow.cli.common import (
+    FAILED,
+    INCOMPLETE,
+    confirm,
+    connect,
+    example,
+    interruptible,
+    shared_options,
+    stacked,
+    yes_option,
+)
 from msgflow.cli.display import counted, note, say, say_json, some
 from msgflow.cli.documents import bodies_in
 from msgflow.cli.loading import load_apps
@@ -192,22 +201,8 @@ def _scan(queue: str, filters: dict[str, Any]) -> "Scan":
 
 @contextmanager
 def _scanning(scan: "Scan") -> Iterator[None]:
-    with _interruptible(), scan:
+    with interruptible(), scan:
         yield
-
-
-@contextmanager
-def _interruptible() -> Iterator[None]:
-    """SIGTERM and a closed terminal end a scan as Ctrl-C does, by handing back what it keeps in flight."""
-    numbers = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
-    caught = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
-    for number in caught:
-        signal.signal(number, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        for number in caught:
-            signal.signal(number, signal.SIG_DFL)
 
 
 @contextmanager
@@ -264,7 +259,7 @@ def _correct(scan: "Scan", body: str, app: str | None, *, dry_run: bool, yes: bo
     if app and correction.handler is None:
         raise MsgflowError(f"{app} has no handler on {dead.source}. Name the app that reads that queue.")
     confirm(scan.account.aws, "Redrive it", dlq_display.correction_intent(correction), yes=yes or dry_run)
-    with _interruptible():
+    with interruptible():
         redrive_corrected(scan.account, correction, dry_run=dry_run)
     if as_json:
         say_json({"redriven": 1, "dry_run": dry_run, "id": dead.id, "checked_by": correction.handler})

@@ -1,5 +1,6 @@
 """`msgflow held`."""
 
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import click
@@ -19,6 +20,7 @@ from msgflow.ops.times import timestamp
 
 if TYPE_CHECKING:
     from msgflow.core.spec import AppSpec
+    from msgflow.ops.held import Waiting
 
 
 @click.group(epilog=example("msgflow held list shop.apps:warehouse"))
@@ -35,10 +37,8 @@ def list_(app: str, as_json: bool) -> None:
 
     keys = list_waiting(_with_store(app))
     if as_json:
-        for w in keys:
-            say_json(
-                {"key": w.key, "kind": w.kind, "held": w.held, "waits_for": w.waits_for, "since": timestamp(w.since)}
-            )
+        for waiting in keys:
+            say_json(waiting_as_json(waiting))
     elif rows := [(w.key, sum(w.held.values()), display.moment(w.since), w.waits_for) for w in keys]:
         display.show(display.table(("Key", "Held", "Since", "Waits for"), rows, wrap=("Key", "Waits for")))
     else:
@@ -73,6 +73,10 @@ def skip_(app: str, key: str, yes: bool, as_json: bool) -> None:
         say_json({"key": key, "skipped": skipped})
     else:
         say(f"Gave up on {'; '.join(skipped)}. The workers will run what {key} has held.")
+
+
+def waiting_as_json(waiting: "Waiting") -> dict[str, object]:
+    return asdict(waiting) | {"since": timestamp(waiting.since)}
 
 
 def _with_store(reference: str) -> "AppSpec":

@@ -10,6 +10,7 @@ import click
 from msgflow.cli import display, values
 from msgflow.cli.common import example, shared_options
 from msgflow.cli.display import counted, moment, say, say_json
+from msgflow.cli.held import waiting_as_json
 from msgflow.cli.loading import load_apps
 from msgflow.cli.outbox import unsent_as_json
 from msgflow.ops.times import timestamp
@@ -43,7 +44,7 @@ def _as_json(report: "KeyReport") -> dict[str, object]:
         "versions": report.versions,
         "state": report.state,
         "lease": report.lease and {"worker": report.lease.worker, "until": timestamp(report.lease.until)},
-        "waiting": [asdict(waiting) | {"since": timestamp(waiting.since)} for waiting in report.waiting],
+        "waiting": [waiting_as_json(waiting) for waiting in report.waiting],
         "held": [asdict(held) | {"retry_at": held.retry_at and timestamp(held.retry_at)} for held in report.held],
         "unsent": [unsent_as_json(unsent) for unsent in report.unsent],
     }

@@ -19,6 +19,7 @@ import watchfiles
 from msgflow.cli.common import INTERRUPTED
 from msgflow.cli.dev.launch import Launch
 from msgflow.core.errors import ConfigError
+from msgflow.core.text import some
 from msgflow.worker.worker import GRACE
 
 _HANDLED_KEPT = 200
@@ -80,7 +81,7 @@ def run_and_reload(launch: Launch, interrupt_polls: Callable[[], None]) -> int:
         try:
             while not signals:
                 if files := next(changes):
-                    launch.tell(f"{_named(files)} changed. Reloading.")
+                    launch.tell(f"{some(map(os.path.relpath, sorted(files)), 1)} changed. Reloading.")
                     if child:
                         child.stop(interrupt_polls, is_urgent)
                     _drop_bytecode(files)
@@ -134,8 +135,3 @@ def _drop_bytecode(files: set[str]) -> None:
     for file in files:
         with suppress(OSError):
             os.remove(cache_from_source(file))
-
-
-def _named(files: set[str]) -> str:
-    others = f" and {len(files) - 1} more" if len(files) > 1 else ""
-    return os.path.relpath(min(files)) + others
