@@ -1,7 +1,6 @@
 """Sends messages, and moves bodies to and from S3. Publishers, the worker and redrive all go through here."""
 
 import threading
-import uuid
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -10,7 +9,7 @@ from msgflow.aws.directory import Directory
 from msgflow.aws.errors import AwsError, explain_entry
 from msgflow.aws.send_plan import SendPlan, in_streams
 from msgflow.core import telemetry
-from msgflow.core.errors import PublishError, Reject
+from msgflow.core.errors import Reject
 from msgflow.core.resources import Destination
 from msgflow.wire import Outgoing, limits, payloads
 from msgflow.wire.payloads import Pointer
@@ -28,16 +27,12 @@ class AwsSender:
 
     async def offload_large(self, messages: Sequence[Outgoing], bucket: str | None) -> list[Outgoing]:
         """The messages as their destinations will take them, with bodies that are too big put in `bucket`."""
-        sendable, uploads = list(messages), []
-        for index, message in enumerate(messages):
-            limit = await self.directory.max_bytes(message.to)
-            if bucket and message.size > limit:
-                pointer = Pointer(bucket, str(uuid.uuid4()))
-                sendable[index] = payloads.pointing_to(pointer, message)
+        sendable, uploads = [], []
+        for message in messages:
+            fitted, pointer = payloads.fit(message, await self.directory.max_bytes(message.to), bucket)
+            sendable.append(fitted)
+            if pointer:
                 uploads.append((pointer, message.body))
-            if (size := sendable[index].size) > limit:
-                remedy = "Send smaller attributes." if bucket else "Set payload_bucket to keep large bodies in S3."
-                raise PublishError(f"Cannot publish {size:,} bytes to {message.to}, which takes {limit:,}. {remedy}")
         for pointer, body in uploads:
             await self.aws.call("s3", "put_object", {"Bucket": bucket, "Key": pointer.s3Key, "Body": body.encode()})
         return sendable

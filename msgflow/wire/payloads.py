@@ -59,11 +59,18 @@ def pointing_to(pointer: Pointer, outgoing: Outgoing) -> Outgoing:
     return replace(outgoing, body=json.dumps([_POINTER_CLASS, vars(pointer)]), attributes=attributes)
 
 
-def check_size(message: Outgoing, bucket: str | None) -> None:
-    """Against AWS's default limit, since asking for the target's own would make a transaction wait."""
-    limit = limits.default_bytes(message.to)
-    if bucket and message.size > limit:
-        message = pointing_to(Pointer(bucket, str(uuid.uuid4())), message)
+def fit(message: Outgoing, limit: int, bucket: str | None) -> tuple[Outgoing, Pointer | None]:
+    """The message within `limit` bytes, and the place in S3 for its body if that has to go there."""
+    if message.size <= limit:
+        return message, None
+    pointer = Pointer(bucket, str(uuid.uuid4())) if bucket else None
+    message = pointing_to(pointer, message) if pointer else message
     if message.size > limit:
         remedy = "Send smaller attributes." if bucket else "Set payload_bucket to keep large bodies in S3."
         raise PublishError(f"Cannot publish {message.size:,} bytes to {message.to}, which takes {limit:,}. {remedy}")
+    return message, pointer
+
+
+def check_size(message: Outgoing, bucket: str | None) -> None:
+    """Against AWS's default limit, since asking for the target's own would make a transaction wait."""
+    fit(message, limits.default_bytes(message.to), bucket)

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-from msgflow.core.errors import PublishError, Reject
+from msgflow.core.errors import Reject
 from msgflow.core.store import Address, DynamoItem, Record, Store, Write
 from msgflow.core.time import Timer
 from msgflow.pipeline.pipeline import Pipeline
 from msgflow.testing.explore.broker import Entry
 from msgflow.testing.explore.loop import SteppingLoop
-from msgflow.wire import Delivery, Outgoing, limits
-from msgflow.wire.payloads import Pointer
+from msgflow.wire import Delivery, Outgoing
+from msgflow.wire.payloads import Pointer, check_size
 
 T = TypeVar("T")
 _EPOCH = 4_000_000_000.0  # Far ahead, so that no real store finds a record expired.
@@ -138,13 +138,9 @@ class Stage:
 
     async def offload_large(self, outgoings: Sequence[Outgoing], bucket: str | None) -> list[Outgoing]:
         """With a bucket, a large body simply stays in its message."""
-        for outgoing in outgoings:
-            limit = limits.default_bytes(outgoing.to)
-            if outgoing.size > limit and not bucket:
-                raise PublishError(
-                    f"Cannot publish {outgoing.size:,} bytes to {outgoing.to}, which takes {limit:,}. "
-                    "Set payload_bucket to keep large bodies in S3."
-                )
+        if not bucket:
+            for outgoing in outgoings:
+                check_size(outgoing, None)
         return list(outgoings)
 
     async def send(self, outgoings: Sequence[Outgoing]) -> None:
