@@ -17,7 +17,6 @@ from msgflow.app import App, check_parts, spec_of, swapped
 from msgflow.aws.clients import BlockingAws
 from msgflow.aws.errors import AwsError, SetupError
 from msgflow.aws.publishers import Publishing
-from msgflow.aws.sender import AwsSender
 from msgflow.core import options
 from msgflow.core.blocking import run_blocking
 from msgflow.core.checks import check_together
@@ -30,6 +29,7 @@ from msgflow.core.state import Model
 from msgflow.core.store import OnFrameworksConnections, SqlBacked, Store, Write
 from msgflow.core.time import Duration
 from msgflow.deploy.apply import apply
+from msgflow.ops.queues import Account
 from msgflow.records.formats import Addresses
 from msgflow.schedule.entries import in_use_mark
 from msgflow.schedule.ticks import Ticks
@@ -88,7 +88,7 @@ class Sandbox:
                     _mark_in_use(spec.store, Addresses(spec.name))
                 if spec.schedules:
                     Ticks(spec).make(self._aws.now())  # Its ticks count from here.
-            self._sender = AwsSender(clients)
+            self._account = Account(clients)
             self._publishing = Publishing(clients, bucket_of(self._specs))
             self._handlers = HandlerLoop()
             stack.callback(self._handlers.close)
@@ -162,10 +162,10 @@ class Sandbox:
 
     def redrive(self, queue: Queue) -> int:
         """Move the queue's dead letters back to it, and return how many. They run in the next `drain`."""
-        to, dlq, directory = self._find(queue), self._dlq(queue), self._sender.directory
+        to, dlq = self._find(queue), self._dlq(queue)
         letters = _letters(self._aws.peek(dlq.name))
-        self._send([copies.redriven_copy(letter, to, run_blocking(directory.max_bytes(to))) for letter in letters])
-        self.client("sqs").purge_queue(QueueUrl=run_blocking(directory.locate(dlq)).address)
+        self._send([copies.redriven_copy(letter, to, self._account.max_bytes(to)) for letter in letters])
+        self.client("sqs").purge_queue(QueueUrl=self._account.address(dlq))
         return len(letters)
 
     def load(self, model: type[Model], entity: str, key: str | int | UUID) -> Model | None:
@@ -197,13 +197,13 @@ class Sandbox:
 
     def _exists(self, to: Destination) -> bool:
         with suppress(AwsError):
-            return bool(run_blocking(self._sender.directory.attributes(to)))
+            return bool(self._account.attributes(to))
         return False
 
     def _dlq(self, queue: Queue) -> Destination:
         to = self._find(queue)
         try:
-            return run_blocking(self._sender.directory.settings(to)).dlq
+            return run_blocking(self._account.sender.directory.settings(to)).dlq
         except SetupError:
             raise SetupError(f"The {to} has no dead letters here. Pass a queue that a handler reads.") from None
 
@@ -211,11 +211,11 @@ class Sandbox:
         """With the body that it points to in S3, if that is there."""
         if pointer := pointer_in(letter.body, letter.attributes):
             with suppress(Reject, MsgflowError, UnicodeDecodeError):
-                return replace(letter, body=run_blocking(self._sender.fetch(pointer)).decode())
+                return replace(letter, body=run_blocking(self._account.sender.fetch(pointer)).decode())
         return letter
 
     def _send(self, outgoings: list[Outgoing]) -> None:
-        if outgoings and (unsent := run_blocking(self._sender.send(outgoings))):
+        if outgoings and (unsent := run_blocking(self._account.sender.send(outgoings))):
             raise MsgflowError(str(next(filter(None, unsent.values()))))
 
 

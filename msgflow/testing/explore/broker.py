@@ -9,6 +9,7 @@ from msgflow import wire
 from msgflow.core.resources import Destination, Queue, destination_of
 from msgflow.core.spec import AppSpec
 from msgflow.core.time import Clock
+from msgflow.deploy.plan import Ref
 from msgflow.pipeline.envelope import contents_of
 from msgflow.wire import Delivery, Outgoing, limits
 from msgflow.wire.limits import QueueSettings
@@ -85,7 +86,7 @@ class Broker:
 
     def _declare(self, app: AppSpec, queue: Queue, max_receives: int) -> None:
         at = destination_of(queue)
-        dlq = Destination("queue", at.name.removesuffix(".fifo") + ("-dlq.fifo" if at.fifo else "-dlq"))
+        dlq = Destination("queue", Ref("queue", at.name).dlq.name)
         self.settings[at.name] = QueueSettings(at, limits.QUEUE_BYTES, max_receives, dlq, limits.QUEUE_BYTES)
         self.declared |= {(to.kind, to.name) for to in (at, dlq, *map(destination_of, queue.subscribe))}
         types = {name for handler in app.handlers_on(queue) for name in handler.signature.types}

@@ -12,6 +12,7 @@ from msgflow.core.errors import Outage
 from msgflow.core.resources import destination_of
 from msgflow.core.spec import AppSpec
 from msgflow.core.store import Store
+from msgflow.deploy.plan import MAX_RECEIVES
 from msgflow.pipeline.pipeline import Pipeline
 from msgflow.pipeline.ports import Hide, Runtime
 from msgflow.pipeline.process import process, sweep
@@ -35,7 +36,7 @@ class World:
         store: Store,
         resources: Mapping[str, Any],
         random: Random,
-        max_receives: int = 1000,
+        max_receives: int = MAX_RECEIVES,
     ) -> None:
         self.stage = Stage(store, lambda outgoing: self.broker.send(outgoing))
         self.broker: Broker = Broker(apps, self.stage, max_receives)

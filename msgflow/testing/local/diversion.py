@@ -15,7 +15,6 @@ from botocore.httpsession import URLLib3Session
 from msgflow.testing.local import environment
 
 _AWS_HOST = re.compile(r"\.(amazonaws\.com(\.cn)?|amazonaws\.eu|aws)$")
-_SIGNED_FOR = re.compile(r"/[\w-]+/([\w-]+)/aws4_request")
 
 
 @contextmanager
@@ -62,8 +61,8 @@ def _readdressed(request: Any, url_for: Callable[[str], str]) -> Any:
     headers = request.headers = request.headers.copy()
     signature = headers.get("Authorization", "")
     signature = signature.decode() if isinstance(signature, bytes) else signature
-    if signed := _SIGNED_FOR.search(signature):
-        headers["Authorization"] = _SIGNED_FOR.sub(rf"/{environment.REGION}/\1/aws4_request", signature)
-    request.url = moved(request.url, url_for(signed[1] if signed else ""))
+    if signed := environment.SIGNED_FOR.search(signature):
+        headers["Authorization"] = environment.SIGNED_FOR.sub(rf"/{environment.REGION}/\2/aws4_request", signature)
+    request.url = moved(request.url, url_for(signed[2] if signed else ""))
     headers.pop("Host", None)
     return request

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from msgflow.core.environment import changed_environment
 REGION = "us-east-1"
 
 CREDENTIAL = "testing"
+SIGNED_FOR = re.compile(r"/([\w-]+)/([\w-]+)/aws4_request")
+"""Finds the region and the service in a request's Authorization header."""
 OVERRIDING = (
     "AWS_PROFILE",
     "AWS_DEFAULT_PROFILE",

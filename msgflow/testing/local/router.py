@@ -1,7 +1,6 @@
 """Sends each request to the corrected service, or else to moto's own app."""
 
 import logging
-import re
 from collections import Counter
 from functools import cache, partial
 from typing import Any
@@ -16,10 +15,9 @@ from moto.sqs.models import sqs_backends
 from werkzeug.wrappers import Response
 
 from msgflow.testing.local import dynamodb, sns, sqs
-from msgflow.testing.local.environment import REGION
+from msgflow.testing.local.environment import REGION, SIGNED_FOR
 from msgflow.testing.local.world import ACCOUNT, Json, LocalWorld
 
-SIGNED_FOR = re.compile(r"/([\w-]+)/([\w-]+)/aws4_request")
 CORRECTED_APIS: dict[str, Any] = {"sqs": sqs.LocalSqsApi, "sns": sns.LocalSnsApi, "dynamodb": dynamodb.LocalDynamoApi}
 CORRECTED_BACKENDS: list[tuple[Any, Any]] = [
     (sqs_backends, sqs.LocalSqsBackend),
