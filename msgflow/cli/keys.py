@@ -64,7 +64,7 @@ def _show(report: "KeyReport") -> None:
         say(f"{label:<9}  {value}")
     if report.held:
         say()
-        held = [(each.id, each.type, each.version, each.queue, _fate(each)) for each in report.held]
+        held = [(each.id, each.type, each.version, each.queue, _note_on(each)) for each in report.held]
         display.show(display.table(("Held", "Type", "Version", "Queue", "Note"), held, wrap=("Held", "Type")))
     if report.unsent:
         say()
@@ -75,5 +75,5 @@ def _show(report: "KeyReport") -> None:
         display.show(display.table(headings, unsent, wrap=("Unsent", "Last error")))
 
 
-def _fate(held: "HeldSummary") -> str:
+def _note_on(held: "HeldSummary") -> str:
     return "dead-lettered" if held.dead else f"retries at {moment(held.retry_at)}" if held.retry_at else "-"

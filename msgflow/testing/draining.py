@@ -19,7 +19,7 @@ from msgflow.worker.relay import Relay
 from msgflow.worker.timer_relay import TimerRelay
 from msgflow.worker.worker import Worker
 
-_BEAT = 0.002
+_LOOK_EVERY = 0.002
 _FLOW_PER_MESSAGE = 10
 _AT_ONCE = 0.01
 
@@ -49,7 +49,7 @@ class Draining:
         worker = self._worker
         serving = handlers.start(worker.serve())
         try:
-            while not (worker.started.wait(_BEAT) or serving.done()):
+            while not (worker.started.wait(_LOOK_EVERY) or serving.done()):
                 pass
             if worker.thread and not serving.done():
                 idle = self._until_idle(self._limit + _FLOW_PER_MESSAGE * queued)
@@ -61,7 +61,7 @@ class Draining:
         worker.stop()
         serving.result()
 
-    def doubts(self) -> list[str]:
+    def warnings(self) -> list[str]:
         pipelines = {poller.pipeline for poller in self._worker.pollers}
         used = [(pipeline.app, pipeline.targets) for pipeline in pipelines]
         used += [(relay.app, relay.targets) for relay in [*self._worker.relays, *self._worker.timer_relays]]
@@ -95,7 +95,7 @@ class Draining:
             for poller, wait in zip(self._worker.pollers, self._waits(), strict=True):
                 if wait == 0:
                     poller.wake()
-            await asyncio.sleep(_BEAT)
+            await asyncio.sleep(_LOOK_EVERY)
 
     async def _next_timer(self) -> tuple[float, TimerRelay | None]:
         """When the first timer or tick is due that is to fire in this run, and whose it is."""
@@ -142,7 +142,7 @@ class Draining:
         return all(poller.idle for poller in self._worker.pollers)
 
     def _waits(self) -> list[float | None]:
-        """For each consumer, the seconds until its queue has a message for it, or None if it is empty or paused."""
+        """For each poller, the seconds until its queue has a message for it, or None if it is empty or paused."""
         waits = []
         for poller in self._worker.pollers:
             visible, delay = self._aws.next_visible(poller.route.settings.queue.name), poller.throttle.delay()
@@ -154,7 +154,7 @@ class Draining:
         for poller in self._worker.pollers:
             name = poller.route.settings.queue.name
             recent = [wire.read(Delivery.from_sqs(m)) for m in self._aws.accepted("queue", name)[-50:]]
-            types = ", ".join(sorted({letter.text(wire.TYPE) or "untyped" for letter in recent}))
+            types = ", ".join(sorted({incoming.text(wire.TYPE) or "untyped" for incoming in recent}))
             running = f", now at {', '.join(list(poller.lanes.open)[:3])}" if poller.lanes.open else ""
             if poller.route.outcomes or running:
                 parts.append(f"{name} has handled {poller.route.outcomes['handled']} ({types}){running}.")

@@ -18,14 +18,14 @@ PATIENCE = 5  # Seconds for a worker to stop, well past its grace.
 class HandlerLoop:
     def __init__(self) -> None:
         self._thread, self._ending = EngineThread(), asyncio.Event()
-        self._living: Future[None] | None = None
+        self._lifespans: Future[None] | None = None
         self._unfinished: set[Future[None]] = set()
 
     def enter_lifespans(self, apps: Sequence[AppSpec]) -> list[AppSpec]:
         """Once, and in one task, as in a process. Returns the apps with lifespans that only hand that on."""
         entered = Future[list[Any]]()
 
-        async def live() -> None:
+        async def keep_entered() -> None:
             async with AsyncExitStack() as lifespans:
                 try:
                     entered.set_result([await lifespans.enter_async_context(lifespan_of(app)) for app in apps])
@@ -34,7 +34,7 @@ class HandlerLoop:
                     return
                 await self._ending.wait()
 
-        self._living = self.start(live())
+        self._lifespans = self.start(keep_entered())
         pairs = zip(apps, entered.result(), strict=True)
         return [replace(app, lifespan=partial(nullcontext, value)) for app, value in pairs]
 
@@ -53,8 +53,8 @@ class HandlerLoop:
     def close(self) -> None:
         self._thread.loop.call_soon_threadsafe(self._ending.set)
         try:
-            if self._living and not self._blocked():
-                self._living.result()
+            if self._lifespans and not self._blocked():
+                self._lifespans.result()
         finally:
             self._thread.close()
 

@@ -147,23 +147,23 @@ class Sandbox:
         try:
             draining.run(self._handlers, queued)
         finally:
-            for doubt in sorted(draining.doubts()):
-                warnings.warn(doubt, stacklevel=3)
+            for text in sorted(draining.warnings()):
+                warnings.warn(text, stacklevel=3)
 
     def published(self, target: Queue | Topic) -> list[Any]:
         """Every message that the topic or queue has been sent, once and in order."""
         to = self._find(target)
         if not ((sent := self._aws.accepted(to.kind, to.name)) or self._exists(to)):
             warnings.warn(undeclared(to.kind, to.name), stacklevel=2)
-        return messages_in(to, map(self._with_payload, _letters(sent)))
+        return messages_in(to, map(self._with_payload, _read_all(sent)))
 
     def dead_letters(self, queue: Queue) -> list[DeadLetter]:
-        return [dead_letter_of(letter) for letter in _letters(self._aws.peek(self._dlq(queue).name))]
+        return [dead_letter_of(letter) for letter in _read_all(self._aws.peek(self._dlq(queue).name))]
 
     def redrive(self, queue: Queue) -> int:
         """Move the queue's dead letters back to it, and return how many. They run in the next `drain`."""
         to, dlq = self._find(queue), self._dlq(queue)
-        letters = _letters(self._aws.peek(dlq.name))
+        letters = _read_all(self._aws.peek(dlq.name))
         self._send([copies.redriven_copy(letter, to, self._account.max_bytes(to)) for letter in letters])
         self.client("sqs").purge_queue(QueueUrl=self._account.address(dlq))
         return len(letters)
@@ -207,15 +207,15 @@ class Sandbox:
         except SetupError:
             raise SetupError(f"The {to} has no dead letters here. Pass a queue that a handler reads.") from None
 
-    def _with_payload(self, letter: Incoming) -> Incoming:
+    def _with_payload(self, incoming: Incoming) -> Incoming:
         """With the body that it points to in S3, if that is there."""
-        if pointer := pointer_in(letter.body, letter.attributes):
+        if pointer := pointer_in(incoming.body, incoming.attributes):
             with suppress(Reject, MsgflowError, UnicodeDecodeError):
-                return replace(letter, body=run_blocking(self._account.sender.fetch(pointer)).decode())
-        return letter
+                return replace(incoming, body=run_blocking(self._account.sender.fetch(pointer)).decode())
+        return incoming
 
-    def _send(self, outgoings: list[Outgoing]) -> None:
-        if outgoings and (unsent := run_blocking(self._account.sender.send(outgoings))):
+    def _send(self, messages: list[Outgoing]) -> None:
+        if messages and (unsent := run_blocking(self._account.sender.send(messages))):
             raise MsgflowError(str(next(filter(None, unsent.values()))))
 
 
@@ -234,5 +234,5 @@ def _mark_in_use(store: Store, addresses: Addresses) -> None:
         store.commit([Write(address, None, in_use_mark(address), overwrites=True)])
 
 
-def _letters(messages: list[dict[str, Any]]) -> list[Incoming]:
+def _read_all(messages: list[dict[str, Any]]) -> list[Incoming]:
     return [wire.read(Delivery.from_sqs(message)) for message in messages]

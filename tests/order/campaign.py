@@ -34,7 +34,7 @@ from msgflow import (
 from msgflow.stores.memory import MemoryStore
 from msgflow.testing.explore.api import simulate
 from msgflow.testing.explore.stage import SimulatedWorker
-from msgflow.testing.explore.story import Story, telling
+from msgflow.testing.explore.story import Story, current_story
 from tests.order.cluster import cluster_of
 
 VISIBILITY = 30
@@ -153,7 +153,7 @@ class Campaign:
         return app
 
     async def run(self):
-        telling.set(self.story)
+        current_story.set(self.story)
         async with cluster_of(self.app, seed=self.seed, max_receives=self.max_receives) as self.cluster:
             try:
                 for _ in range(MOST_STEPS):

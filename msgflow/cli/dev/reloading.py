@@ -39,7 +39,7 @@ class _Child:
         with theirs:
             command = [sys.executable, "-P", "-c", _CHILD.format(path=list(map(str, sys.path))), str(theirs.fileno())]
             self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
-        self._listener = threading.Thread(target=self._converse, args=[json.dumps(start)], daemon=True)
+        self._listener = threading.Thread(target=self._take_reports, args=[json.dumps(start)], daemon=True)
         self._listener.start()
 
     def stop(self, interrupt_polls: Callable[[], None], is_urgent: Callable[[], bool]) -> int:
@@ -56,7 +56,7 @@ class _Child:
         self._link.close()
         return self.process.returncode
 
-    def _converse(self, start: str) -> None:
+    def _take_reports(self, start: str) -> None:
         launch = self._launch
         with suppress(OSError, ValueError), self._link.makefile() as lines:  # The child can die within a line.
             self._link.sendall(start.encode() + b"\n")

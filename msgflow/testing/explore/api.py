@@ -81,8 +81,8 @@ def explore(
         result = simulate(run(scenario))
     if isinstance(result, AssertionError):
         raise result
-    for doubt in sorted(scenario.doubts):
-        warnings.warn(doubt, stacklevel=2)
+    for text in sorted(scenario.warnings):
+        warnings.warn(text, stacklevel=2)
     if result.sampled:
         warnings.warn(
             f"explore used its budget of {budget:,} runs, so it sampled by seed={seed!r} and some runs were not tried. "
@@ -123,7 +123,7 @@ async def _replay(scenario: Scenario, replay: str) -> Explored | AssertionError:
     plan: Plan = {int(number): int(option) for number, option in re.findall(r"(\d+):(\d+)", replay)}
     await scenario.run(trial := Trial(dict(plan)))
     if any(trial.plan.get(number, 0) != option or number >= len(trial.costs) for number, option in plan.items()):
-        scenario.doubts.add(
+        scenario.warnings.add(
             f"These handlers and messages have no run {replay!r}, so another was tried. Drop replay= to try them all."
         )
     return _error(trial) if trial.failure else Explored(1, sampled=False)

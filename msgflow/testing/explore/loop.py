@@ -25,8 +25,8 @@ class _Selector(selectors.DefaultSelector):
         self.calls: set[Stepping] = set()
         self.threads = 0
         self.skipped = self.waited = 0.0
-        self._vain: set[Await] = set()
-        """Where patience has run out before."""
+        self._waited_out: set[Await] = set()
+        """The awaits at which PATIENCE has run out before."""
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         if self.waiter is None or self.waiter.done():
@@ -43,29 +43,29 @@ class _Selector(selectors.DefaultSelector):
             events = super().select(min(timeout or PATIENCE, PATIENCE - self.waited))
             self.waited = 0 if events else self.waited + time.monotonic() - began
             return events
-        self._vain |= waits
+        self._waited_out |= waits
         self.waiter.set_result(None)
         return []
 
     def _may_be_io(self, at: Await, another_is_paused: bool) -> bool:
         """If not, it is up to another handler, and no real time need pass."""
         if another_is_paused:
-            return at.on != "lock" and at not in self._vain
-        return at.on == "other" or at not in self._vain
+            return at.on != "lock" and at not in self._waited_out
+        return at.on == "other" or at not in self._waited_out
 
 
 class SteppingLoop(asyncio.SelectorEventLoop):
     """A handler's `asyncio.sleep` takes no real time here. Its other I/O is real, and is waited for."""
 
     def __init__(self) -> None:
-        self._watch, self._thread = _Selector(), threading.get_ident()
-        super().__init__(self._watch)
+        self._idle_selector, self._thread = _Selector(), threading.get_ident()
+        super().__init__(self._idle_selector)
 
     def time(self) -> float:
-        return time.monotonic() + self._watch.skipped
+        return time.monotonic() + self._idle_selector.skipped
 
     def skip(self, seconds: float) -> None:
-        self._watch.skipped += seconds
+        self._idle_selector.skipped += seconds
 
     def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> asyncio.TimerHandle:  # type: ignore[override]
         # Only sleeps are skipped. A timeout around real I/O has to leave that I/O its time.
@@ -83,11 +83,11 @@ class SteppingLoop(asyncio.SelectorEventLoop):
 
     async def quiet(self) -> None:
         """Returns once every task waits for the caller, or for another task."""
-        self._watch.waiter, self._watch.waited = self.create_future(), 0
+        self._idle_selector.waiter, self._idle_selector.waited = self.create_future(), 0
         try:
-            await self._watch.waiter
+            await self._idle_selector.waiter
         finally:
-            self._watch.waiter = None
+            self._idle_selector.waiter = None
 
     def in_thread(self, function: Callable[[], T]) -> asyncio.Future[T]:
         """The thread is waited for even if its result is cancelled, as a crash does, so that it can roll back."""
@@ -96,12 +96,12 @@ class SteppingLoop(asyncio.SelectorEventLoop):
         counted = int(_stepping.get() is None)
 
         def finished(thread: asyncio.Future[T]) -> None:
-            self._watch.threads -= counted
+            self._idle_selector.threads -= counted
             error = thread.exception()
             if not result.done():
                 result.set_exception(error) if error else result.set_result(thread.result())
 
-        self._watch.threads += counted
+        self._idle_selector.threads += counted
         self.run_in_executor(None, copy_context().run, function).add_done_callback(finished)
         return result
 
@@ -109,11 +109,11 @@ class SteppingLoop(asyncio.SelectorEventLoop):
         """Await it on behalf of a handler's thread or stepwise call, which `quiet` does not wait for meanwhile."""
         if call := _stepping.get():
             call.waits_for_scheduler = True
-        self._watch.threads -= not call
+        self._idle_selector.threads -= not call
         try:
             return await function()
         finally:
-            self._watch.threads += not call
+            self._idle_selector.threads += not call
             if call:
                 call.waits_for_scheduler = False
 
@@ -130,11 +130,11 @@ class SteppingLoop(asyncio.SelectorEventLoop):
 
         async def run() -> T:
             _stepping.set(call := Stepping(pause))
-            self._watch.calls.add(call)
+            self._idle_selector.calls.add(call)
             try:
                 result: T = await call.run(begin())
                 return result
             finally:
-                self._watch.calls.remove(call)
+                self._idle_selector.calls.remove(call)
 
         return self.create_task(run())

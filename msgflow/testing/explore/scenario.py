@@ -22,7 +22,7 @@ from msgflow.testing.explore.schedule import RunSchedule
 from msgflow.testing.explore.search import Trial
 from msgflow.testing.explore.stage import current
 from msgflow.testing.explore.store import AppStore, RunRecords
-from msgflow.testing.explore.story import Story, telling
+from msgflow.testing.explore.story import Story, current_story
 from msgflow.testing.explore.timers import LEFT_WAITING, MOST_FIRED
 from msgflow.testing.explore.world import World
 from msgflow.testing.results import bucket_of, not_granted, raw_message, undeclared
@@ -57,7 +57,7 @@ class Scenario:
             raise ConfigError(
                 f"explore cannot undo the ORM writes of the app {on_django.name!r}. Test it in a Sandbox."
             )
-        self._outgoings = [
+        self._messages = [
             raw_message(destination(to), message, f"m{n}")
             if isinstance(message, str | Mapping)
             else compose(destination(to), message, f"m{n}")
@@ -65,10 +65,10 @@ class Scenario:
         ]
         queues = [queue for spec in self._specs for queue in spec.queues]
         read = {*map(destination_of, queues), *(destination_of(topic) for q in queues for topic in q.subscribe)}
-        if unread := next((outgoing.to for outgoing in self._outgoings if outgoing.to not in read), None):
+        if unread := next((outgoing.to for outgoing in self._messages if outgoing.to not in read), None):
             raise ConfigError(f"No handler here reads the {unread}. Subscribe a queue to it, or pass its app as well.")
         self._remember = max((spec.store.remember for spec in self._specs if spec.store), default=REMEMBER)
-        self.doubts: set[str] = set()
+        self.warnings: set[str] = set()
         """Why a pass may mean less than it seems to."""
 
     @asynccontextmanager
@@ -86,7 +86,7 @@ class Scenario:
         """Sets the trial's story, and its failure if it has one."""
         store, story = RunRecords(self._dynamo, self._remember), Story()
         trial.story = story
-        telling.set(story)
+        current_story.set(story)
         specs = [replace(spec, store=self._store_of(spec, store)) for spec in self._specs]
         async with AsyncExitStack() as stack:
             stack.callback(self._dynamo.erase)
@@ -98,7 +98,7 @@ class Scenario:
                 self._database.reset(world.stage)
             session = self._database and stack.enter_context(self._database.session())
             stack.push_async_callback(world.close)
-            for outgoing in await world.stage.offload_large(self._outgoings, bucket_of(specs)):
+            for outgoing in await world.stage.offload_large(self._messages, bucket_of(specs)):
                 world.broker.send(outgoing)
             await RunSchedule(world, trial, story).play()
             if store.refused:
@@ -106,12 +106,12 @@ class Scenario:
             if not trial.failure:
                 trial.failure = await self._judge(EndState(specs, world.broker, resources, self._dynamo, session))
             if world.timers.fired >= MOST_FIRED and world.timers.first():
-                self.doubts.add(LEFT_WAITING)
+                self.warnings.add(LEFT_WAITING)
             known = world.broker.declared
             for pipeline in world.pipelines:
-                self.doubts.update(not_granted(pipeline.app, pipeline.targets))
+                self.warnings.update(not_granted(pipeline.app, pipeline.targets))
                 known |= {(to.kind, to.name) for to in pipeline.targets}
-            self.doubts.update(undeclared(*target) for target in world.broker.sent.keys() - known)
+            self.warnings.update(undeclared(*target) for target in world.broker.sent.keys() - known)
 
     def _store_of(self, spec: AppSpec, records: RunRecords) -> Store | None:
         if spec.store and self._database and _takes_sessions(spec):
@@ -143,7 +143,7 @@ def _watched(handler: Handler) -> Handler:
     def function(message: Any, **arguments: Any) -> Any:
         activity = current.get()
         activity.ran = activity.has_effects = True
-        telling.get().does(activity, f"starts {handler.signature.name}({message!r:.120})")
+        current_story.get().does(activity, f"starts {handler.signature.name}({message!r:.120})")
         return handler.function(message, **arguments)
 
     return replace(handler, function=function)

@@ -17,7 +17,7 @@ from msgflow.wire import Delivery, Outgoing
 from msgflow.wire.payloads import Pointer, check_size
 
 T = TypeVar("T")
-_EPOCH = 4_000_000_000.0  # Far ahead, so that no real store finds a record expired.
+_EPOCH = 4_000_000_000.0  # It is far ahead, so that no real store finds a record expired.
 
 
 @dataclass(eq=False)
@@ -67,7 +67,7 @@ class Pause:
 
     activity: Activity
     kind: str
-    """get, scan, commit, send, settle, or await for a handler's own."""
+    """One of get, scan, commit, send and settle; or await or write, which are a handler's own."""
     subject: Any
     """The addresses, writes, outgoing message, settlement or place in the code."""
     action: Callable[[], Any]
@@ -136,15 +136,15 @@ class Stage:
         )
         return result
 
-    async def offload_large(self, outgoings: Sequence[Outgoing], bucket: str | None) -> list[Outgoing]:
+    async def offload_large(self, messages: Sequence[Outgoing], bucket: str | None) -> list[Outgoing]:
         """With a bucket, a large body simply stays in its message."""
         if not bucket:
-            for outgoing in outgoings:
+            for outgoing in messages:
                 check_size(outgoing, None)
-        return list(outgoings)
+        return list(messages)
 
-    async def send(self, outgoings: Sequence[Outgoing]) -> None:
-        for outgoing in outgoings:
+    async def send(self, messages: Sequence[Outgoing]) -> None:
+        for outgoing in messages:
             await self.pause("send", outgoing, partial(self._send, outgoing))
 
     async def fetch(self, pointer: Pointer) -> bytes:

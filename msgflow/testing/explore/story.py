@@ -14,7 +14,7 @@ from msgflow.testing.explore.stage import Activity, Pause, current
 from msgflow.wire import Delivery
 
 _ENDS_KEPT = 40
-telling = ContextVar["Story"]("story")
+current_story = ContextVar["Story"]("story")
 
 
 class Story:
@@ -60,8 +60,8 @@ class Story:
 
 
 def about(delivery: Delivery) -> str:
-    letter = wire.read(delivery)
-    return f"{letter.text(wire.TYPE)} {letter.header.id} {shorten(letter.body, 120)}"
+    incoming = wire.read(delivery)
+    return f"{incoming.text(wire.TYPE)} {incoming.header.id} {shorten(incoming.body, 120)}"
 
 
 def upcoming(pause: Pause) -> str:
@@ -81,7 +81,7 @@ def log_as_steps() -> Iterator[None]:
     """Simulated workers tell their run what they would have logged, so thousands of runs flood no log."""
 
     def divert(record: logging.LogRecord) -> bool:
-        story, activity = telling.get(None), current.get(None)
+        story, activity = current_story.get(None), current.get(None)
         if story and activity:
             story.tell(f"Worker {activity.worker.number} reports: {record.getMessage()}")
         return activity is None

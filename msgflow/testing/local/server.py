@@ -61,8 +61,8 @@ class Server(socketserver.TCPServer):
     def stop(self) -> None:
         """Requests in progress still get their reply."""
         self._stopping = True
-        with contextlib.suppress(OSError), socket.socket() as knock:
-            knock.connect(self.socket.getsockname())
+        with contextlib.suppress(OSError), socket.socket() as waker:
+            waker.connect(self.socket.getsockname())
         self._acceptor.join()
         self.server_close()
         connections = self._connections.copy()
