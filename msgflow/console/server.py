@@ -79,7 +79,7 @@ class Console:
         host = self._access.host
         try:
             return socket.create_server((host, self._port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        except (OSError, TypeError) as error:  # TypeError: a host name that cannot be encoded.
+        except (OSError, TypeError) as error:  # A host name that cannot be encoded raises TypeError.
             cause = getattr(error, "strerror", error)
             raise ConfigError(f"The console cannot listen: {cause}. Choose another --port or --host.") from None
 

@@ -35,7 +35,7 @@ MAX_QUEUE_NAME = 80
 # AWS advises a visibility of six times the function's timeout, which is 30 seconds in infra/lambda.yaml.
 LAMBDA_MARGIN = 6
 LAMBDA_VISIBILITY = LAMBDA_MARGIN * 30
-_LAMBDA_BATCH = 10  # The most for a FIFO queue, and for a mapping without a window.
+_LAMBDA_BATCH = 10  # Lambda takes no more from a FIFO queue, or through a mapping without a window.
 _LONGEST_LAMBDA_WINDOW = 300
 _MAX_FILTER_COMBINATIONS = 150
 

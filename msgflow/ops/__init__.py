@@ -1,1 +1,1 @@
-"""What an operator does: dead letters, held messages, status, replay."""
+"""What an operator does: dead letters, keys, unsent messages, timers, pauses, status and replay."""

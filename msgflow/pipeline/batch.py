@@ -28,8 +28,8 @@ from msgflow.pipeline.tries import Attempt
 from msgflow.records.changes import Stored
 from msgflow.records.formats import AttemptHistory, TimerName
 
-_PATIENCE = 5  # Seconds for a call that has timed out to end, so that its messages can run again in halves.
-_NAMES_PER_READ = 10  # The most that every store takes.
+_PATIENCE = 5  # A call that has timed out gets these seconds to end, so that its messages can run again in halves.
+_NAMES_PER_READ = 10  # Only SQL stores take more addresses in one read.
 
 
 @dataclass(slots=True)

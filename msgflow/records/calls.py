@@ -11,7 +11,7 @@ from msgflow.core.errors import ConfigError, Locked, Outage
 from msgflow.core.store import Address, DynamoItem, Record, Runner, SqlBacked, Store, Write
 
 _BATCHES_IN_FLIGHT = 2
-_LONGEST_LOCK = 300  # Seconds after which the database ends even an async handler's stalled commit.
+_LONGEST_LOCK = 300  # After these seconds the database ends even an async handler's stalled commit.
 
 
 class StoreCalls(Protocol):

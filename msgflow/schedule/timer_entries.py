@@ -14,7 +14,7 @@ from msgflow.records.changes import NAME_KEPT
 from msgflow.records.formats import TimerName, decode
 from msgflow.schedule.entries import Entries, StoredEntry
 
-_NAMES_PER_READ = 10  # Only SQL takes more.
+_NAMES_PER_READ = 10  # Only SQL stores take more addresses in one read.
 _PAGE = 100
 
 

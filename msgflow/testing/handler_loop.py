@@ -12,7 +12,7 @@ from msgflow.core.spec import AppSpec
 from msgflow.worker.services import lifespan_of
 from msgflow.worker.threads import EngineThread
 
-PATIENCE = 5  # Seconds for a worker to stop, well past its grace.
+PATIENCE = 5  # A worker gets these seconds to stop, which is well past its grace period.
 
 
 class HandlerLoop:

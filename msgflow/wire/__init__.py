@@ -1,4 +1,4 @@
-"""Messages as SQS and SNS carry them. Nothing here does I/O."""
+"""Messages as SQS, SNS and Kafka carry them. Nothing here does I/O."""
 
 from msgflow.wire.messages import (
     FORMAT,

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from msgflow.wire.limits import BATCH_ENTRIES
 
 MAX_BYTES = 64 * 1024 * 1024
-LANE_KEEPS = 5  # Behind a slow key, on a standard queue. The buffer has that much room for every lane.
+# On a standard queue this many messages stay behind a slow key. The buffer has that much room for every lane.
+LANE_KEEPS = 5
 _MAX_POLLS = 50
-_BATCHED_LANES = 2000  # The most that are kept for batches, unless two batches are more.
-_WORK_AHEAD = 0.1  # Seconds: a few round trips to SQS, and too little to keep from other workers.
+_BATCHED_LANES = 2000  # No more lanes are kept for batches, unless two batches need more.
+_WORK_AHEAD = 0.1  # These seconds cover a few round trips to SQS, and keep little work from other workers.
 
 
 @dataclass

@@ -30,7 +30,7 @@ _HAND_BACK = Hide(0)
 _OUTAGE_TRIES = 3
 _STUCK_BEFORE_PAUSE = 3
 _AFTER_BUG = 30
-_SHOWN_FOR = 30  # Seconds for which a problem outlasts the time when it should have recurred.
+_SHOWN_FOR = 30  # A problem stays in /healthz for these seconds past the time when it should have recurred.
 
 
 @dataclass(slots=True)

@@ -69,7 +69,7 @@ def monitor(host: str, port: int, problems: Callable[[], list[str]], page: Calla
 
     try:
         server = Server((host, port), Pages)
-    except (OSError, TypeError) as error:  # TypeError: a host name that cannot be encoded.
+    except (OSError, TypeError) as error:  # A host name that cannot be encoded raises TypeError.
         raise ConfigError(
             f"Cannot listen on {host}:{port}: {getattr(error, 'strerror', error)}. Choose another --port or --host."
         ) from None

@@ -50,7 +50,8 @@ class Poller:
         self.pipeline, self.route = pipeline, route
         self._at, self._sqs, self._poll_seconds = at, sqs, poll_seconds
         self._slots, self._process = QueueSlots(queue.concurrency, process_slots), process_slots
-        self._demand = Demand(queue.concurrency, queue.fifo, parallel=poll_seconds > 0)  # Not in a Sandbox.
+        # Polls do not overlap in a Sandbox, so that a test sees the same order every time.
+        self._demand = Demand(queue.concurrency, queue.fifo, parallel=poll_seconds > 0)
         self._demand.batch_size = route.batch_size
         self._per_start = min(handler.batching.size if handler.batching else 1 for handler in route.handlers)
         self.receipts = Receipts(at, queue.visibility, sqs, renewals, self._on_settled)

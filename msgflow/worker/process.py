@@ -12,7 +12,7 @@ from msgflow.core.tasks import log
 from msgflow.worker.logs import log_unless_set_up
 from msgflow.worker.worker import Worker
 
-_OVERTIME = 4  # Seconds past the grace period, in which the last deletes and hand-backs go out.
+_OVERTIME = 4  # The last deletes and hand-backs go out in these seconds after the grace period.
 
 
 def run_process(worker: Worker, *, on_stop: Callable[[], None] | None = None) -> None:

@@ -31,7 +31,7 @@ from msgflow.worker.sweeper import Sweeper
 from msgflow.worker.threads import EngineThread, Threads
 from msgflow.worker.throttle import Host, Throttles
 
-_RESERVE = 1  # Seconds kept back from the handlers, to record a timeout and to answer.
+_RESERVE = 1  # The handlers do not get the last second, which is needed to record a timeout and to answer.
 _AFTER_OUTAGE = 20
 _IDS_KEPT = 10_000
 _CLOSE_SECONDS = 5

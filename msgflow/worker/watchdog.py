@@ -46,5 +46,5 @@ class Watchdog:
                     f"{slots.free} of {slots.size} slots are idle. A key runs one at a time; use a finer one.",
                 )
             if crowded and not self._route.queue.fifo:
-                keep = max(LANE_KEEPS, int(_SLOW_LANE / pace))  # Enough to stay busy until the rest return.
+                keep = max(LANE_KEEPS, int(_SLOW_LANE / pace))  # These keep it busy until the rest return.
                 self._lanes.shed(lane, keep, keep * pace)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from msgflow.worker.kafka_relay import KafkaRelay
 
 GRACE = 25
-_POLL_SECONDS = 10  # A stop has to wait for the polls in progress, so not SQS's longest.
+_POLL_SECONDS = 10  # This is below SQS's longest, because a stop has to wait for the polls in progress.
 
 
 class Worker:

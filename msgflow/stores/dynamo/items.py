@@ -14,9 +14,9 @@ from msgflow.stores.records import FORMAT, check_format
 
 Json = dict[str, Any]
 
-PIECE_BYTES = 380_000  # of an item's 400 KB
+PIECE_BYTES = 380_000  # This leaves room for the keys within an item's 400 KB.
 _RENEWAL_GROWTH = 4096
-_CHUNK_GRACE = 30 * 86_400  # TTL deletes in no order, and a head must not outlive its chunks
+_CHUNK_GRACE = 30 * 86_400  # TTL deletes in no order, and a head must not outlive its chunks.
 
 
 def key_of(address: Address) -> Json:

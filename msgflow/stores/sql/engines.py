@@ -123,7 +123,7 @@ class Engines:
             await runner.on_loop(lambda: greenlet_spawn(on_loop.dispose))
 
     def _autocommit(self, connection: Any, _: object) -> None:
-        connection.commit()  # whatever the user's own connect events have set
+        connection.commit()  # This keeps whatever the user's own connect events have set.
         self.own.dialect.set_isolation_level(connection, "AUTOCOMMIT")
 
 

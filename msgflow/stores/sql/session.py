@@ -37,7 +37,8 @@ class SqlTransaction:
 
     def __init__(self, engine: sa.Engine, make_session: Callable[[sa.Connection], Any], gate: ConnectionGate) -> None:
         self._engine, self._make_session, self._gate = engine, make_session, gate
-        self._ticket: Future[None] | None = gate.join()  # None once closed
+        self._ticket: Future[None] | None = gate.join()
+        """None once the transaction has closed."""
         self._atomic: Atomic | None = None
         self._session: Session | None = None
         self._events: SessionEvents | None = None

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from msgflow.testing.explore.stepping import Await, Stepping
 
 T = TypeVar("T")
-PATIENCE = 5  # Seconds for which real I/O may keep everything else waiting.
+PATIENCE = 5  # Real I/O may keep everything else waiting for this many seconds.
 _stepping = ContextVar[Stepping | None]("stepping", default=None)
 
 

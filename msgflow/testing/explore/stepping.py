@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-_STOPS_PER_AWAIT = 3  # In the tasks that one call starts, so that a wide fan-out does not multiply the runs.
+_STOPS_PER_AWAIT = 3  # This limits the tasks that one call starts, so that a wide fan-out does not multiply the runs.
 # A transaction chooses its own stops, and one between its two halves would split a commit.
 _OF_TRANSACTIONS = ("sqlalchemy.", "msgflow.stores.sql.")
 

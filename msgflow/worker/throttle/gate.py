@@ -16,7 +16,7 @@ from msgflow.worker.throttle.control import Control
 from msgflow.worker.throttle.pacer import Pacer
 from msgflow.worker.throttle.rules import Host
 
-_IMMEDIATE_PATIENCE = 5  # Seconds that a repeat under Retry(immediate=...) waits for its start.
+_IMMEDIATE_PATIENCE = 5  # A repeat under Retry(immediate=...) waits at most these seconds for its start.
 _NO_VERDICT = (Reject, Defer, Outage, Conflict, Interrupted)  # These say nothing about what the handler calls.
 
 

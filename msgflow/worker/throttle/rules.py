@@ -8,9 +8,9 @@ from msgflow.core.resources import MAX_HIDDEN
 from msgflow.records.control import ControlRecord
 from msgflow.wire.limits import BATCH_ENTRIES
 
-LATE = 0.05  # Seconds by which a start may miss its time and still count as punctual.
-RECEIVE_AHEAD = 1  # Seconds' worth of starts for which a worker has messages at hand.
-_RESERVE_AHEAD = 0.25  # Seconds' worth of starts in one reservation. No more is lost when a worker dies.
+LATE = 0.05  # A start that misses its time by fewer seconds still counts as punctual.
+RECEIVE_AHEAD = 1  # A worker has messages at hand for the starts of this many seconds.
+_RESERVE_AHEAD = 0.25  # A reservation covers only these seconds, so that little is lost when a worker dies.
 _LONGEST_WAIT = 300
 _LONGEST_RETENTION = 14 * 86_400
 
