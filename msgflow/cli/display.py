@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from msgflow.core.text import counted as counted
 from msgflow.core.text import printable
-from msgflow.core.text import some as some
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -19,11 +19,12 @@ from msgflow.cli.common import (
     stacked,
     yes_option,
 )
-from msgflow.cli.display import counted, note, say, say_json, some
+from msgflow.cli.display import note, say, say_json
 from msgflow.cli.documents import bodies_in
 from msgflow.cli.loading import load_apps
 from msgflow.core.errors import MsgflowError
 from msgflow.core.garbage import collect_less_often
+from msgflow.core.text import counted, some
 
 if TYPE_CHECKING:
     from msgflow.ops.dlq.letters import DlqMessage

@@ -8,8 +8,8 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from msgflow.cli import display
-from msgflow.cli.display import counted, note, say, say_json, some
-from msgflow.core.text import printable, shorten
+from msgflow.cli.display import note, say, say_json
+from msgflow.core.text import counted, printable, shorten, some
 from msgflow.ops.times import timestamp
 
 if TYPE_CHECKING:

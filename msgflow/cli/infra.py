@@ -18,8 +18,9 @@ from msgflow.cli.common import (
     stacked,
     yes_option,
 )
-from msgflow.cli.display import counted, note, say, say_json
+from msgflow.cli.display import note, say, say_json
 from msgflow.cli.loading import load_apps
+from msgflow.core.text import counted
 
 if TYPE_CHECKING:
     from msgflow.deploy.account import Finding

@@ -9,10 +9,11 @@ import click
 
 from msgflow.cli import display, values
 from msgflow.cli.common import example, shared_options
-from msgflow.cli.display import counted, moment, say, say_json
+from msgflow.cli.display import moment, say, say_json
 from msgflow.cli.held import waiting_as_json
 from msgflow.cli.loading import load_apps
 from msgflow.cli.outbox import unsent_as_json
+from msgflow.core.text import counted
 from msgflow.ops.times import timestamp
 
 if TYPE_CHECKING:

@@ -6,9 +6,10 @@ import click
 
 from msgflow.cli import display, values
 from msgflow.cli.common import confirm, connect, example, shared_options, yes_option
-from msgflow.cli.display import counted, say, say_json
+from msgflow.cli.display import say, say_json
 from msgflow.cli.loading import load_apps
 from msgflow.core.errors import MsgflowError
+from msgflow.core.text import counted, some
 from msgflow.ops.times import timestamp
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def discard(app: str, id: str, yes: bool, as_json: bool) -> None:
     names = {"App": prefixed(spec.name)}
     if found := [message for message in list_unsent(spec) if message.id == id]:
         names["Id"] = f"{id}, with {counted(len(found), 'unsent message')}"
-        names["For"] = display.some(dict.fromkeys(str(message.target) for message in found))
+        names["For"] = some(dict.fromkeys(str(message.target) for message in found))
         confirm(connect(), "Discard for good", names, yes=yes)
         discarded = len(discard_unsent(spec, id))
     elif unreadable := next((entry for entry in list_unreadable(spec) if entry.id == id), None):

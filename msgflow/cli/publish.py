@@ -6,9 +6,10 @@ import click
 
 from msgflow.cli import values
 from msgflow.cli.common import connect, example, shared_options
-from msgflow.cli.display import counted, note, say, say_json, some
+from msgflow.cli.display import note, say, say_json
 from msgflow.cli.documents import bodies_in
 from msgflow.core.errors import PublishError
+from msgflow.core.text import counted, some
 
 
 @click.command(

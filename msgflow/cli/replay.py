@@ -13,8 +13,9 @@ from msgflow.cli.common import (
     shared_options,
     yes_option,
 )
-from msgflow.cli.display import counted, say, say_json
+from msgflow.cli.display import say, say_json
 from msgflow.cli.loading import load_apps
+from msgflow.core.text import counted
 from msgflow.ops.times import timestamp
 
 if TYPE_CHECKING:
