@@ -1,13 +1,15 @@
 """What a release has stored must open in every later one. The samples beside this file never change."""
 
 import json
+import sqlite3
+from contextlib import closing
 from dataclasses import asdict, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
 
-from msgflow import App, Context, Queue, Sequential, State, Topic
+from msgflow import App, Context, Queue, Sequential, SqlStore, State, Topic
 from msgflow.core.errors import Outage
 from msgflow.core.store import Address, Record, Write
 from msgflow.records.formats import InboxRecord, decode
@@ -127,3 +129,15 @@ def test_timers_and_ticks_of_format_1_fire_unless_they_were_replaced_or_cancelle
     with Sandbox(app, store=store, now=datetime(2030, 1, 1, 12, tzinfo=UTC)) as aws:
         aws.advance(0)
     assert {id for id, _, _ in runs} == {"unnamed", "named", "ddce7dd8-0096-f991-be87-76801006b87d"}
+
+
+def test_a_sqlite_file_of_format_1_keeps_its_outboxs_order_and_its_timers_names(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "store.db")) as connection:
+        connection.executescript((HERE / "sqlite-1.sql").read_text())
+    app = declare(store := SqlStore(f"sqlite:///{tmp_path}/store.db"), [])
+    with Sandbox(app, store=store, now=datetime(2030, 1, 1, 12, tzinfo=UTC)) as aws:
+        with app.outbox() as outbox:
+            outbox.publish(out, Shipped(order="a", n=3))
+            outbox.cancel("other")
+        aws.advance(timedelta(hours=2))
+        assert [event.n for event in aws.published(out)] == [1, 2, 3, 4]

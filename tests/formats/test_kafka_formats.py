@@ -5,15 +5,16 @@ from pathlib import Path
 
 import pytest
 
-from msgflow import App, Context, Queue
+from msgflow import App, Context, Publisher, Queue
 from msgflow.core.store import Address, Record, Write
 from msgflow.stores.memory import MemoryStore
 from msgflow.testing import Sandbox
 from tests.kafka.support import until
 from tests.support.kafka import Cluster
-from tests.support.orders import deploy, serving, url_of
+from tests.support.orders import Paid, deploy, serving, url_of
 
 SAMPLE = json.loads((Path(__file__).parent / "kafka-1.json").read_text())
+WRITTEN = json.loads((Path(__file__).parent / "kafka-record-1.json").read_text())
 inbox = Queue("inbox.fifo")
 
 
@@ -59,3 +60,23 @@ async def test_a_stored_message_of_format_1_reaches_its_kafka_topic(aws):
         async with serving(App("frozen", store=store, publishes=[topic])):
             [record] = await until(lambda: kafka.records(topic))
     assert (record.key(), json.loads(record.value())) == (b"a", {"order": "a", "n": 1})
+
+
+def test_a_record_is_still_written_in_format_1():
+    with Cluster() as kafka, Publisher() as publisher:
+        publisher.publish(topic := kafka.topic(1), Paid(order="a", n=1), id="pay-1", attributes={"tenant": "t"})
+        [record] = kafka.records(topic)
+    headers = {name: value.decode() for name, value in record.headers()}
+    assert {"key": record.key().decode(), "value": record.value().decode(), "headers": headers} == WRITTEN
+
+
+@pytest.mark.slow
+async def test_a_record_of_format_1_keeps_its_id_and_one_derived_from_it_gets_another(aws, short_polls):
+    with Cluster() as kafka:
+        topic = kafka.topic(1, name="orders")
+        kafka.produce(topic, [WRITTEN, WRITTEN | {"value": "derived"}])
+        deploy(app := noting(Queue(inbox.name, subscribe=[topic]), seen := []))
+        async with serving(app):
+            await until(lambda: len(seen) == 2)
+    assert seen[0] == (WRITTEN["value"].encode(), {"tenant": "t"}, "pay-1")
+    assert seen[1][2].startswith("orders:0:1:")

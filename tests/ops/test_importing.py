@@ -8,7 +8,8 @@ import pytest
 from tests.cli.support import Queues, msgflow, objects, text
 
 both_kinds = pytest.mark.parametrize("name", ["work", "work.fifo"])
-RELEASED = [sample["export"] for sample in json.loads((Path(__file__).parent / "samples/export-v1.json").read_text())]
+SAMPLES = Path(__file__).parent / "samples"
+RELEASED = [sample["export"] for sample in json.loads((SAMPLES / "export-v1.json").read_text())]
 
 
 def export(name):
@@ -57,6 +58,14 @@ def test_an_export_of_the_first_release_keeps_its_ids_causes_times_and_sources(r
     assert counts(import_(name, as_lines(RELEASED))) == (0, 2)
     fields = ("id", "type", "reason", "error", "failed_at", "source", "body", "attributes")
     assert [[got[f] for f in fields] for got in listed(name)] == [[want[f] for f in fields] for want in RELEASED]
+
+
+def test_an_export_of_events_and_kafka_records_comes_back_as_sqs_had_them(referee):
+    queues, samples = Queues(referee, "work"), json.loads((SAMPLES / "export-v1-events.json").read_text())
+    assert counts(import_("work", as_lines(sample["export"] for sample in samples))) == (len(samples), 0)
+    assert {letter["Body"]: letter["MessageAttributes"] for letter in referee.peek(queues.dlq)} == {
+        sample["message"]["Body"]: sample["message"]["MessageAttributes"] for sample in samples
+    }
 
 
 def test_equal_messages_with_no_room_for_an_id_are_counted(referee):

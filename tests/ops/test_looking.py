@@ -159,8 +159,9 @@ def test_escapes_and_markup_are_shown_as_text(referee, command):
     assert output.replace("\n", "").isprintable()
 
 
-def test_an_export_line_keeps_its_frozen_format():
-    for sample in json.loads((SAMPLES / "export-v1.json").read_text()):
+@pytest.mark.parametrize("file", ["export-v1.json", "export-v1-events.json"])
+def test_an_export_line_keeps_its_frozen_format(file):
+    for sample in json.loads((SAMPLES / file).read_text()):
         for value in sample["message"].get("MessageAttributes", {}).values():
             if "BinaryValue" in value:
                 value["BinaryValue"] = bytes.fromhex(value["BinaryValue"])
