@@ -12,6 +12,8 @@ from tests.support.workers import WorkerProcess
 from tests.upgrades import ledger
 from tests.upgrades.releases import install
 
+_TROUBLE = ("is paused, and no attempt is spent", "could not be processed", "bug")
+
 
 class Deployment:
     """The ledger's queues and database, with the workers and commands of any release."""
@@ -25,12 +27,17 @@ class Deployment:
 
     def start(self, release):
         def popen(*, cwd, **streams):
-            return self._launch(subprocess.Popen, release, "run", "ledger:app", "--grace", "2")(**streams)
+            return self._launch(subprocess.Popen, release, "-m", "msgflow", "run", "ledger:app", "--grace", "2")(
+                **streams
+            )
 
         self.workers.append(WorkerProcess(popen, self._folder / f"worker-{len(self.workers)}.log"))
         return self.workers[-1]
 
     def cli(self, release, *arguments, stdin=""):
+        return self.python(release, "-m", "msgflow", *arguments, stdin=stdin)
+
+    def python(self, release, *arguments, stdin=""):
         result = self._launch(subprocess.run, release, *arguments)(input=stdin, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
         return result.stdout
@@ -63,7 +70,7 @@ class Deployment:
         if not (folder := self._folder / release).exists():
             install(release, folder)
             shutil.copy(ledger.__file__, folder)
-        return partial(how, [sys.executable, "-m", "msgflow", *arguments], cwd=folder, env=self._variables)
+        return partial(how, [sys.executable, *arguments], cwd=folder, env=self._variables)
 
 
 @pytest.fixture
@@ -73,4 +80,4 @@ def deployment(tmp_path, referee, postgres_url):
     for worker in deployment.workers:
         worker.kill()
     for worker in deployment.workers:
-        assert not any(words in worker.log for words in ("is paused", "could not be processed", "bug")), worker.log
+        assert not any(words in worker.log for words in _TROUBLE), worker.log

@@ -27,6 +27,7 @@ class Seen(BaseModel):
 
 
 deltas, echoes = Queue("deltas", concurrency=4), Queue("echoes.fifo")
+values = Queue("values")
 entries = Queue("entries.fifo", concurrency=4, on_dead_letter="block")
 
 
@@ -45,6 +46,10 @@ def build(url, mended):
         session.execute(text("INSERT INTO entries (key, number, process) VALUES (:key, :number, :process)"), row)
         if entry.number == 3 and not Path(mended).exists():
             raise Reject("Not mended yet.")
+
+    @app.handler(values)
+    async def echo(value: bytes, ctx: Context):
+        ctx.publish(echoes, Entry(key=value.hex(), number=1))
 
     return app
 

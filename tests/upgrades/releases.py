@@ -9,7 +9,8 @@ import pytest
 
 from tests.support.workers import ROOT
 
-FIRST_RELEASE = "cd7ae5d"
+RELEASES = FIRST_RELEASE, SECOND_RELEASE = "cd7ae5d", "7225b22"
+"""Versions 0.1.0 and 0.2.0."""
 TODAY = "today"
 
 

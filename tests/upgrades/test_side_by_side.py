@@ -1,16 +1,18 @@
-"""Workers of the first release and of today share a store and its queues."""
+"""Workers of an earlier release and of today share a store and its queues."""
 
 import random
 from itertools import count
 
+import pytest
+
 from msgflow import Publisher
 from tests.support.orders import deploy
 from tests.support.waiting import eventually
-from tests.timers.support import waiting
 from tests.upgrades import ledger
 from tests.upgrades.ledger import Delta, Entry
-from tests.upgrades.releases import FIRST_RELEASE, TODAY
+from tests.upgrades.releases import RELEASES, TODAY
 
+pytestmark = pytest.mark.parametrize("earlier", RELEASES)
 KEYS = [f"k{number}" for number in range(12)]
 
 
@@ -32,10 +34,10 @@ def assert_each_effect_once_and_in_order(deployment, numbers):
     assert deployment.echoed() == expected
 
 
-def test_both_keep_effects_once_versions_in_order_and_groups_blocked(deployment):
+def test_both_keep_effects_once_versions_in_order_and_groups_blocked(deployment, earlier):
     numbers = list(range(1, 13))
     deploy(deployment.app)
-    both = {worker.ready().pid for worker in [deployment.start(FIRST_RELEASE), deployment.start(TODAY)]}
+    both = {worker.ready().pid for worker in [deployment.start(earlier), deployment.start(TODAY)]}
 
     publish(numbers)
     eventually(lambda: not deployment.depth("entries.fifo"))
@@ -48,7 +50,7 @@ def test_both_keep_effects_once_versions_in_order_and_groups_blocked(deployment)
     assert set().union(*(deployment.seen(key).processes for key in KEYS)) == deployment.entered_by() == both
 
 
-def test_a_rolling_deployment_forward_and_back_under_load_loses_and_doubles_nothing(deployment):
+def test_a_rolling_deployment_forward_and_back_under_load_loses_and_doubles_nothing(deployment, earlier):
     numbers, next_number = [], count(1)
 
     def publish_more():
@@ -60,9 +62,9 @@ def test_a_rolling_deployment_forward_and_back_under_load_loses_and_doubles_noth
 
     deployment.mend()
     deploy(deployment.app)
-    running = [deployment.start(FIRST_RELEASE).ready()]
+    running = [deployment.start(earlier).ready()]
     publish_until_it_has_worked(running[0])
-    for release in (TODAY, FIRST_RELEASE):
+    for release in (TODAY, earlier):
         running.append(deployment.start(release).ready())
         publish_until_it_has_worked(running[-1])
         publish_more()
@@ -70,19 +72,3 @@ def test_a_rolling_deployment_forward_and_back_under_load_loses_and_doubles_noth
 
     assert_each_effect_once_and_in_order(deployment, numbers)
     assert deployment.depth("entries-dlq.fifo") == deployment.depth("deltas-dlq") == 0
-
-
-def test_the_first_release_handles_a_named_timer_that_has_fired_and_leaves_a_waiting_one_alone(deployment):
-    app = deployment.app
-    deploy(app)
-    deployment.start(FIRST_RELEASE).ready()
-    with app.outbox() as outbox:
-        outbox.publish(ledger.entries, Entry(key="k", number=1), timer="soon")
-        outbox.publish(ledger.entries, Entry(key="k", number=2), timer="later", delay=3600)
-
-    def relay_and_look():
-        app.lambda_handler({})
-        return deployment.entered("k")
-
-    eventually(relay_and_look)
-    assert (deployment.entered("k"), waiting(app)) == ([1], ["later"])

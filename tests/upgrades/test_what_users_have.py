@@ -1,4 +1,4 @@
-"""What users stored with the first release opens whole, and the programs that they wrote for it still run."""
+"""What users stored with an earlier release opens whole, and the programs that they wrote for it still run."""
 
 import json
 import os
@@ -7,28 +7,31 @@ import sys
 
 import pytest
 
+from tests.support.orders import deploy
 from tests.support.waiting import eventually
-from tests.upgrades.releases import FIRST_RELEASE, TODAY, extract, install
+from tests.upgrades.ledger import Entry, entries
+from tests.upgrades.releases import RELEASES, SECOND_RELEASE, TODAY, extract, install
 
 pytestmark = pytest.mark.slow
 
 
-def publish_with_the_first_release(deployment, queue, kind, entity, numbers):
+def publish(deployment, release, queue, kind, entity, numbers):
     lines = "\n".join(json.dumps({"key": "k", "number": number}) for number in numbers)
-    deployment.cli(FIRST_RELEASE, "publish", queue, "--type", kind, "--key", f"{entity}:k", stdin=lines)
+    deployment.cli(release, "publish", queue, "--type", kind, "--key", f"{entity}:k", stdin=lines)
 
 
-def test_todays_worker_finishes_what_the_first_release_left_queued_held_blocked_and_dead(deployment):
-    deployment.cli(FIRST_RELEASE, "infra", "apply", "ledger:app", "--yes")
-    publish_with_the_first_release(deployment, "deltas", "Delta", "stock", [1, 3, 4])
-    publish_with_the_first_release(deployment, "entries.fifo", "Entry", "account", [1, 2, 3, 4])
-    old = deployment.start(FIRST_RELEASE).ready()
+@pytest.mark.parametrize("earlier", RELEASES)
+def test_todays_worker_finishes_what_a_release_left_queued_held_blocked_and_dead(deployment, earlier):
+    deployment.cli(earlier, "infra", "apply", "ledger:app", "--yes")
+    publish(deployment, earlier, "deltas", "Delta", "stock", [1, 3, 4])
+    publish(deployment, earlier, "entries.fifo", "Entry", "account", [1, 2, 3, 4])
+    old = deployment.start(earlier).ready()
     eventually(lambda: deployment.depth("deltas") == deployment.depth("entries.fifo") == 0)
     assert old.stop() == 0
-    publish_with_the_first_release(deployment, "deltas", "Delta", "stock", [2])
+    publish(deployment, earlier, "deltas", "Delta", "stock", [2])
     assert (deployment.seen("k").numbers, deployment.entered("k")) == ([1], [1, 2])
 
-    exported = json.loads(deployment.cli(FIRST_RELEASE, "dlq", "export", "entries.fifo"))
+    exported = json.loads(deployment.cli(earlier, "dlq", "export", "entries.fifo"))
     today = json.loads(deployment.cli(TODAY, "dlq", "export", "entries.fifo"))
     assert {field: today[field] for field in exported} == exported
 
@@ -39,10 +42,39 @@ def test_todays_worker_finishes_what_the_first_release_left_queued_held_blocked_
     assert deployment.entered("k") == deployment.seen("k").numbers == deployment.echoed()["k"] == [1, 2, 3, 4]
 
 
-@pytest.fixture
-def run_old_program(tmp_path):
-    """Runs Python among the first release's examples and their tests, with today's msgflow."""
-    extract(FIRST_RELEASE, tmp_path, "examples", "tests/examples/test_shop.py")
+USE_THE_OUTBOX = """
+from ledger import Entry, app, entries
+
+with app.outbox() as outbox:
+    outbox.publish(entries, Entry(key="unsent", number=1))
+    outbox.publish(entries, Entry(key="unsent", number=2))
+    outbox.publish(entries, Entry(key="timer", number=1), timer="replaced")
+    outbox.publish(entries, Entry(key="timer", number=2), timer="cancelled")
+    outbox.publish(entries, Entry(key="timer", number=4), timer="kept")
+"""
+
+
+def test_todays_worker_takes_over_the_second_releases_outbox_timers_and_pause(deployment):
+    deploy(app := deployment.app)
+    deployment.python(SECOND_RELEASE, "-c", USE_THE_OUTBOX)
+    deployment.cli(SECOND_RELEASE, "pause", "ledger:app", "entries.fifo")
+    with app.outbox() as outbox:
+        outbox.publish(entries, Entry(key="unsent", number=4))
+        outbox.publish(entries, Entry(key="timer", number=5), timer="replaced")
+        outbox.cancel("cancelled")
+
+    deployment.start(TODAY)
+    eventually(lambda: deployment.depth("entries.fifo") == 5)
+    assert deployment.entered_by() == set()
+    assert json.loads(deployment.cli(TODAY, "resume", "ledger:app", "entries.fifo", "--json"))["changed"]
+    eventually(lambda: not deployment.depth("entries.fifo"))
+    assert (deployment.entered("unsent"), deployment.entered("timer")) == ([1, 2, 4], [4, 5])
+
+
+@pytest.fixture(params=RELEASES)
+def run_old_program(tmp_path, request):
+    """Runs Python among an earlier release's examples and their tests, with today's msgflow."""
+    extract(request.param, tmp_path, "examples", "tests/examples/test_shop.py")
     install(TODAY, tmp_path)
 
     def run(*arguments):
@@ -56,11 +88,11 @@ def run_old_program(tmp_path):
     return run
 
 
-def test_the_first_releases_shop_passes_its_own_tests(run_old_program):
+def test_a_releases_shop_passes_its_own_tests(run_old_program):
     assert "4 passed" in run_old_program("-m", "pytest", "-q", "-p", "no:django", "tests/examples/test_shop.py")
 
 
-def test_the_first_releases_ordering_examples_end_right(run_old_program):
+def test_a_releases_ordering_examples_end_right(run_old_program):
     program = """
 import importlib
 from examples.ordering.__main__ import NAMES
