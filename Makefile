@@ -4,8 +4,8 @@ BIN := $(VENV)/bin
 MESSAGES ?= 100000
 SEEDS ?= 1 2 3
 STORE ?= postgres
-SABOTAGES ?= done-marks versions fencing shared-transaction relay-order send-before-delete timer-cancelling \
-	batch-rollback send-before-offset
+SABOTAGES ?= done-marks versions fencing blocking shared-transaction relay-order send-before-delete \
+	timer-cancelling batch-rollback kafka-order send-before-offset
 # Twice the cores of a small machine, since many tests wait for another process.
 JOBS ?= 4
 PYTEST = $(BIN)/pytest -q -n $(JOBS) --dist worksteal

@@ -23,20 +23,31 @@ SABOTAGES = {
     "done-marks": Sabotage(checker.TWICE),
     "versions": Sabotage(checker.OUT_OF_ORDER),
     "fencing": Sabotage(checker.TWICE, needs_sleeper=True),
+    "blocking": Sabotage(checker.OUT_OF_ORDER),
     "shared-transaction": Sabotage(outbox.UNCOMMITTED),
     "relay-order": Sabotage(outbox.OUT_OF_ORDER),
     "send-before-delete": Sabotage(outbox.LOST, (f"{blows.KILLED} {blows.before_sending(blows.OUTBOX)}",)),
     "timer-cancelling": Sabotage(timer_checker.OUTDATED),
     "batch-rollback": Sabotage(checker.TWICE),
+    "kafka-order": Sabotage(checker.OUT_OF_ORDER),
     "send-before-offset": Sabotage(checker.LOST, (f"{blows.KILLED} {blows.before_sending(blows.KAFKA)}",)),
 }
+
+
+def _reverse_pages(source_class):
+    in_order = source_class.take
+
+    async def take_reversed(source):
+        return (await in_order(source))[::-1]
+
+    patch.object(source_class, "take", take_reversed).start()
 
 
 def remove(protection):
     from msgflow import SqlStore
     from msgflow.core.errors import Conflict, Outage
     from msgflow.kafka.source import KafkaSource
-    from msgflow.pipeline import decide, versions
+    from msgflow.pipeline import blocking, decide, versions
     from msgflow.pipeline.batch_call import BatchCall
     from msgflow.records import formats as records
     from msgflow.schedule.source import ShardSource
@@ -58,6 +69,8 @@ def remove(protection):
                     conditional(*arguments)
 
             patch.object(SqlTransaction, "_apply", regardless).start()
+        case "blocking":  # A group's messages run although its dead letter has not.
+            patch.object(blocking, "must_wait", lambda job, seen: False).start()
         case "shared-transaction":  # An entry is written at once, in a transaction of its own.
 
             def join_nothing(store, session):
@@ -69,12 +82,9 @@ def remove(protection):
 
             patch.object(SqlStore, "join", join_nothing).start()
         case "relay-order":  # A relay sends the messages of each page from the last to the first.
-            in_order = ShardSource.take
-
-            async def take_reversed(shard):
-                return (await in_order(shard))[::-1]
-
-            patch.object(ShardSource, "take", take_reversed).start()
+            _reverse_pages(ShardSource)
+        case "kafka-order":  # The relay of Kafka's records does the same.
+            _reverse_pages(KafkaSource)
         case "send-before-delete":  # A relay deletes entries as soon as it has read them.
             take = ShardSource.take
 
