@@ -13,6 +13,8 @@ T = TypeVar("T")
 DynamoItem = Mapping[str, Any]
 END = "\x7f"
 """Sorts after every address."""
+ADDRESSES_PER_READ = 10
+"""The most that `Store.get` takes, except on SQL."""
 
 
 class Address(NamedTuple):
@@ -113,7 +115,7 @@ class Store(Protocol):
         """Make sure that the table is there. Raises ConfigError, with the remedy, if waiting would not help."""
 
     def get(self, addresses: Sequence[Address]) -> list[Record | None]:
-        """Distinct records, as they all were at one instant after the call began. Up to ten, except on SQL."""
+        """Distinct records, as they all were at one instant after the call began."""
 
     def scan(self, partition: str, *, after: str = "", before: str = END, limit: int) -> list[Record]:
         """A partition's current records between two sort keys, in byte order. Fewer than `limit` means no more."""

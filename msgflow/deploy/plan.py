@@ -25,9 +25,8 @@ from msgflow.core.resources import (
 from msgflow.core.spec import AppSpec, Handler
 from msgflow.stores.dynamo.store import DynamoStore
 from msgflow.wire import TYPE
-from msgflow.wire.limits import QUEUE_BYTES
+from msgflow.wire.limits import MAX_RETENTION, QUEUE_BYTES
 
-RETENTION = 14 * 86_400
 MAX_RECEIVES = 1000
 # A message can spend 14 days in its queue and 14 in the DLQ, and as long again after a redrive.
 PAYLOAD_DAYS = 60
@@ -112,7 +111,11 @@ class QueuePlan:
     def dlq_attributes(self) -> Json:
         """The attributes of its dead-letter queue, by AWS's names for them."""
         fifo = {"FifoQueue": True, "DeduplicationScope": "messageGroup", "FifoThroughputLimit": "perMessageGroupId"}
-        common = {"MessageRetentionPeriod": RETENTION, "MaximumMessageSize": QUEUE_BYTES, "SqsManagedSseEnabled": True}
+        common = {
+            "MessageRetentionPeriod": MAX_RETENTION,
+            "MaximumMessageSize": QUEUE_BYTES,
+            "SqsManagedSseEnabled": True,
+        }
         return common | fifo if self.ref.fifo else common
 
     def attributes(self, dlq_arn: object) -> Json:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgflow.core.causes import describe
 from msgflow.core.errors import Conflict, Contention, Outage
-from msgflow.core.store import Address
+from msgflow.core.store import ADDRESSES_PER_READ, Address
 from msgflow.core.text import printable
 from msgflow.pipeline import failures
 from msgflow.pipeline.actions import SendToDlq
@@ -29,7 +29,6 @@ from msgflow.records.changes import Stored
 from msgflow.records.formats import AttemptHistory, TimerName
 
 _PATIENCE = 5  # A call that has timed out gets these seconds to end, so that its messages can run again in halves.
-_NAMES_PER_READ = 10  # Only SQL stores take more addresses in one read.
 
 
 @dataclass(slots=True)
@@ -174,8 +173,8 @@ async def _restart_cancelled_timers(part: list[_Member]) -> None:
     timers = [(member, name) for member in part if (name := member.timer_name)]
     names = {name.address: Stored(name.address, name.blank) for _, name in timers}
     unread = list(names.values())
-    for start in range(0, len(unread), _NAMES_PER_READ):
-        await part[0].attempt.pipeline.store.load(unread[start : start + _NAMES_PER_READ])
+    for start in range(0, len(unread), ADDRESSES_PER_READ):
+        await part[0].attempt.pipeline.store.load(unread[start : start + ADDRESSES_PER_READ])
     for member, name in timers:
         if names[name.address].value.id != member.attempt.job.id:
             member.tell(Conflict("The timer has been replaced or cancelled."))

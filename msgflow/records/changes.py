@@ -21,10 +21,10 @@ from msgflow.records.formats import (
     decode_whole,
     encode,
 )
+from msgflow.wire.limits import MAX_RETENTION
 
 T = TypeVar("T", covariant=True)
-_LONGEST_RETENTION = 14 * 86_400
-NAME_KEPT = 2 * _LONGEST_RETENTION
+NAME_KEPT = 2 * MAX_RETENTION
 """For how long a timer's name is kept after a cancel or the firing: the message may be in its queue, then its DLQ."""
 
 
@@ -99,7 +99,7 @@ def _due_entry(address: Address, holder: KeyRecord, addresses: Addresses) -> Rec
 
 def _expiry(stored: Stored[Any], value: object, now: float, remember: float) -> float | None:
     if isinstance(value, InboxRecord):
-        return None if value.outbox else now + (remember if value.done else _LONGEST_RETENTION)
+        return None if value.outbox else now + (remember if value.done else MAX_RETENTION)
     if isinstance(value, TimerName):
         return None if value.entry else now + NAME_KEPT
     if isinstance(value, GroupRecord):
@@ -109,4 +109,4 @@ def _expiry(stored: Stored[Any], value: object, now: float, remember: float) -> 
     else:
         return None
     # Of an empty record only the revision is of use, and only to work in progress.
-    return now + _LONGEST_RETENTION if empty and not stored.later else None
+    return now + MAX_RETENTION if empty and not stored.later else None

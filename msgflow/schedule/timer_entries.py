@@ -9,12 +9,11 @@ from dataclasses import replace
 from itertools import islice
 
 from msgflow.core.errors import Conflict, Stuck
-from msgflow.core.store import END, Record, SqlBacked, Store, Write
+from msgflow.core.store import ADDRESSES_PER_READ, END, Record, SqlBacked, Store, Write
 from msgflow.records.changes import NAME_KEPT
 from msgflow.records.formats import TimerName, decode
 from msgflow.schedule.entries import Entries, StoredEntry
 
-_NAMES_PER_READ = 10  # Only SQL stores take more addresses in one read.
 _PAGE = 100
 
 
@@ -75,7 +74,7 @@ class TimerEntries(Entries):
     def _names_of(self, timers: Sequence[StoredEntry]) -> dict[str, Record]:
         """The records of the names that stand for any of these timers, by the timer's sort key."""
         addresses = list({self.addresses.timer_name(one.entry.timer) for one in timers if one.entry.timer is not None})
-        size = len(addresses) + 1 if isinstance(self.store, SqlBacked) else _NAMES_PER_READ
+        size = len(addresses) + 1 if isinstance(self.store, SqlBacked) else ADDRESSES_PER_READ
         found = [record for n in range(0, len(addresses), size) for record in self.store.get(addresses[n : n + size])]
         names = {decode(TimerName, record).entry: record for record in found if record}
         return {sort: names[sort] for stored in timers if (sort := stored.record.address.sort) in names}

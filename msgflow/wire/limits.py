@@ -16,6 +16,7 @@ _RECORD_OVERHEAD = 150
 BATCH_ENTRIES = 10
 MAX_ATTRIBUTES = 10
 MAX_DELAY = 900
+MAX_RETENTION = 14 * 86_400
 
 FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 ATTRIBUTE_NAME = re.compile(r"(?!aws\.|amazon\.|\.)(?!.*\.\.)[\w.-]{1,256}(?<!\.)", re.IGNORECASE | re.ASCII)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 
 from msgflow.core.spec import AppSpec
-from msgflow.deploy.plan import RETENTION
 from msgflow.records.formats import DueEntry
 from msgflow.schedule.entries import StoredEntry
 from msgflow.schedule.timer_entries import TimerEntries
@@ -14,6 +13,7 @@ from msgflow.testing.explore.stage import Activity, Pause, SimulatedWorker
 from msgflow.testing.explore.story import Story, about, upcoming
 from msgflow.testing.explore.timers import MOST_FIRED
 from msgflow.testing.explore.world import World
+from msgflow.wire.limits import MAX_RETENTION
 
 MOST_STEPS = 30_000
 _AT_ONCE = 2
@@ -82,7 +82,7 @@ class RunSchedule:
         if world.activities or world.timers.fired >= MOST_FIRED or not (first := world.timers.first()):
             return []
         # SQS keeps no message for that long, so a duplicate cannot come after its done mark has expired.
-        if (first[1].entry.due or 0) > world.stage.time + RETENTION and world.has_repeats():
+        if (first[1].entry.due or 0) > world.stage.time + MAX_RETENTION and world.has_repeats():
             return []
         return [(0, partial(self._fire, *first))]
 

@@ -6,13 +6,12 @@ from enum import Enum
 
 from msgflow.core.resources import MAX_HIDDEN
 from msgflow.records.control import ControlRecord
-from msgflow.wire.limits import BATCH_ENTRIES
+from msgflow.wire.limits import BATCH_ENTRIES, MAX_RETENTION
 
 LATE = 0.05  # A start that misses its time by fewer seconds still counts as punctual.
 RECEIVE_AHEAD = 1  # A worker has messages at hand for the starts of this many seconds.
 _RESERVE_AHEAD = 0.25  # A reservation covers only these seconds, so that little is lost when a worker dies.
 _LONGEST_WAIT = 300
-_LONGEST_RETENTION = 14 * 86_400
 
 
 class Host(Enum):
@@ -54,5 +53,5 @@ def put_off_for(wait: float, host: Host, receives: int, max_receives: int, *, fi
     seconds = min(_LONGEST_WAIT, 2 ** min(receives, 10)) if wait == math.inf else wait
     # On FIFO no copy can reset the count of receives, so those that are left must last as long as the message can.
     if fifo and receives * 4 > max_receives:
-        seconds = max(seconds, _LONGEST_RETENTION / (max_receives / 2))
+        seconds = max(seconds, MAX_RETENTION / (max_receives / 2))
     return math.ceil(min(seconds, MAX_HIDDEN))
