@@ -4,9 +4,10 @@ import subprocess
 import sys
 import zlib
 from collections import defaultdict
+from unittest import mock
 
 import pytest
-from confluent_kafka import KafkaError
+from confluent_kafka import KafkaError, Producer
 
 from msgflow import (
     App,
@@ -49,6 +50,14 @@ def javas_partition(key, partitions):
 
 def numbers(kafka, topic):
     return [json.loads(record.value())["n"] for record in kafka.records(topic)]
+
+
+def test_a_publisher_waits_for_all_replicas_and_its_retries_cannot_double_a_record(kafka):
+    # The mock cluster has no replica that could lag, so this reads what the producer was told.
+    with mock.patch("confluent_kafka.Producer", wraps=Producer) as made, Publisher() as publisher:
+        publisher.publish(kafka.topic(1), Ping())
+    [settings] = made.call_args.args
+    assert (settings["acks"], settings["enable.idempotence"]) == ("all", True)
 
 
 def test_a_stock_consumer_reads_the_bare_key_the_plain_json_and_attributes_as_headers(kafka):
