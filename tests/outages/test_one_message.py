@@ -1,6 +1,7 @@
 """A lasting error of one message, or of one permission, is counted or named, and other messages flow."""
 
 import json
+import threading
 from unittest import mock
 
 import pytest
@@ -101,6 +102,33 @@ def test_handlers_that_lose_to_each_other_on_one_row_spend_no_attempts(postgres_
         aws.drain()
     with engine.connect() as connection:
         assert connection.scalar(text("SELECT n FROM total")) == 40
+
+
+def test_the_databases_idle_limit_frees_the_rows_of_a_handler_that_hangs(postgres_url):
+    options = {"options": "-c idle_in_transaction_session_timeout=1s"}
+    engine = create_engine(postgres_url.replace("://", "+psycopg://"), connect_args=options)
+    with engine.begin() as connection:
+        connection.execute(text("CREATE TABLE total AS SELECT 0 AS n"))
+    app, other_is_done = App("app", store=(store := SqlStore(engine)), retry=Retry(1)), threading.Event()
+
+    @app.handler(inbox, timeout=0.3)
+    def hang(event: Ping, session: Session):
+        session.execute(text("UPDATE total SET n = n + 100"))
+        with Publisher() as publisher:
+            publisher.publish(inbox, Paid(order="other"))
+        other_is_done.wait(60)
+
+    @app.handler(inbox)
+    def add(event: Paid, session: Session):
+        session.execute(text("UPDATE total SET n = n + 1"))
+        other_is_done.set()
+
+    with Sandbox(app, store=store) as aws:
+        aws.publish(inbox, Ping())
+        aws.drain(timeout=20)
+        [dead] = aws.dead_letters(inbox)
+    with engine.connect() as connection:
+        assert (connection.scalar(text("SELECT n FROM total")), "timed out" in dead.error) == (1, True)
 
 
 def forwarding(target, **options):
