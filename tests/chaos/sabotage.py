@@ -30,7 +30,8 @@ SABOTAGES = {
     "timer-cancelling": Sabotage(timer_checker.OUTDATED),
     "batch-rollback": Sabotage(checker.TWICE),
     "kafka-order": Sabotage(checker.OUT_OF_ORDER),
-    "send-before-offset": Sabotage(checker.LOST, (f"{blows.KILLED} {blows.before_sending(blows.KAFKA)}",)),
+    # It has two kills, since one can meet only records that the traffic sends twice, and then nothing is lost.
+    "send-before-offset": Sabotage(checker.LOST, (f"{blows.KILLED} {blows.before_sending(blows.KAFKA)}",) * 2),
 }
 
 
@@ -106,7 +107,7 @@ def remove(protection):
 
             patch.object(BatchCall, "_call_handler", call_and_keep_writes).start()
         case "send-before-offset":  # A relay commits the offsets of records as soon as it has read them.
-            read = KafkaSource.take
+            read, confirm = KafkaSource.take, KafkaSource.confirm
 
             async def read_and_commit(source):
                 if page := await read(source):
@@ -115,4 +116,12 @@ def remove(protection):
                     await asyncio.sleep(_TIME_TO_COMMIT_OFFSETS)
                 return page
 
+            async def confirm_and_keep_offsets(source, sent):
+                """Confirming the start of a page would move its offsets back, and so undo the sabotage."""
+                offsets = {pending.assignment: pending.assignment.confirmed for pending in sent}
+                await confirm(source, sent)
+                for assignment, offset in offsets.items():
+                    assignment.confirmed = offset
+
             patch.object(KafkaSource, "take", read_and_commit).start()
+            patch.object(KafkaSource, "confirm", confirm_and_keep_offsets).start()
