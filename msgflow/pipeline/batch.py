@@ -190,6 +190,7 @@ def _send_back(part: list[_Member], reason: Exception) -> None:
 
 
 async def _call(first: _Member, part: list[_Member], splitting: Splitting[_Member]) -> None:
+    first.gatherer.forget_limits(member.attempt.job.id for member in part)
     first.gatherer.running += len(part)
     try:
         results = await BatchCall([member.attempt for member in part], first.attempt.slot).run()

@@ -46,7 +46,7 @@ class Gatherer(Generic[M]):
         """Returns the message's batch. `start` is given that same list, which grows until `close`."""
         handler = job.handler
         assert handler and handler.batching
-        size = self._smaller_sizes.pop(job.id, handler.batching.size)
+        size = self._smaller_sizes.get(job.id, handler.batching.size)
         # Two equal strings or numbers can be one object, and then `Batch.fail` could not tell them apart.
         keys = {id(job.message), job.key, job.route.queue.fifo and job.incoming.delivery.group} - {None, False}
         gathering = self._gatherings.get((handler, size))
@@ -80,6 +80,12 @@ class Gatherer(Generic[M]):
         self._smaller_sizes.update(dict.fromkeys(ids, size))
         while len(self._smaller_sizes) > _SIZES_KEPT:
             self._smaller_sizes.popitem(last=False)
+
+    def forget_limits(self, ids: Iterable[str]) -> None:
+        """A limit lasts until the message is in a call, since the queue's rate can put it off again and again."""
+        if self._smaller_sizes:
+            for id in ids:
+                self._smaller_sizes.pop(id, None)
 
     def _start(self, gathering: _Gathering[M]) -> None:
         if gathering.timer:

@@ -1,6 +1,8 @@
 """Batches on a queue with a `rate` or a `pause_after`, or that is paused."""
 
+import math
 import sys
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -52,7 +54,17 @@ def test_the_calls_that_look_for_a_culprit_keep_the_rate_too():
     calls = declare(app := new_app(MemoryStore(), attempts=1), queue, work)
     assert run(app, queue, 8) == [5]
     assert succeeded(calls, 5) == [0, 1, 2, 3, 4, 6, 7]
-    assert min(gaps(times)) > 55 and len(calls) <= 9
+    assert min(gaps(times)) > 55
+
+
+@pytest.mark.slow
+def test_the_search_for_a_culprit_does_not_start_over_when_the_rate_puts_it_off():
+    queue = Queue("calls", rate="1/m")
+    calls = declare(app := new_app(MemoryStore(), attempts=1), queue, raising_for(5))
+    assert run(app, queue, 64) == [5]
+    for n in range(64):
+        sizes = [len(call) for call in calls if n in call]
+        assert all(later <= math.ceil(earlier / 2) for earlier, later in pairwise(sizes)), sizes
 
 
 @pytest.mark.slow
