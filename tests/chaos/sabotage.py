@@ -8,8 +8,6 @@ from unittest.mock import patch
 from tests.chaos import blows, checker, timer_checker
 from tests.chaos.outbox import checker as outbox
 
-_TIME_TO_COMMIT_OFFSETS = 2
-
 
 class Sabotage(NamedTuple):
     finding: str
@@ -109,11 +107,17 @@ def remove(protection):
         case "send-before-offset":  # A relay commits the offsets of records as soon as it has read them.
             read, confirm = KafkaSource.take, KafkaSource.confirm
 
+            def uncommitted(assignments):
+                return any(each.committed != each.confirmed for each in assignments)
+
             async def read_and_commit(source):
                 if page := await read(source):
+                    assignments = {pending.assignment for pending in page}
                     for pending in page:
                         pending.assignment.confirmed = pending.next_offset
-                    await asyncio.sleep(_TIME_TO_COMMIT_OFFSETS)
+                    # A commit can be refused for many seconds, while the group rebalances, and no event tells of it.
+                    while uncommitted(assignments & source._buffers.keys()):  # noqa: ASYNC110
+                        await asyncio.sleep(0.05)
                 return page
 
             async def confirm_and_keep_offsets(source, sent):
