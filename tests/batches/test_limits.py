@@ -54,7 +54,7 @@ def test_the_calls_that_look_for_a_culprit_keep_the_rate_too():
     calls = declare(app := new_app(MemoryStore(), attempts=1), queue, work)
     assert run(app, queue, 8) == [5]
     assert succeeded(calls, 5) == [0, 1, 2, 3, 4, 6, 7]
-    assert min(gaps(times)) > 55
+    assert min(gaps(times)) > 55 and len(calls) <= 9
 
 
 @pytest.mark.slow
